@@ -1,0 +1,1 @@
+"""Five small models for `modelstress demo`, and the script that makes them."""

@@ -1,0 +1,3 @@
+from stress.cli.main import main
+
+raise SystemExit(main())

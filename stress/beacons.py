@@ -1,0 +1,75 @@
+"""Shared memory in which each worker shows what it is doing.
+
+The supervisor can read it when the engine is stuck or dead, and a worker writes it with no lock.
+"""
+
+import mmap
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import NamedTuple
+
+PHASE, NUMBER, SAMPLE, THREAD, SERIAL = range(5)
+ROW_BYTES = 64  # a cache line each, so that workers do not slow each other
+NO_SAMPLE = -1
+
+
+class Phase(IntEnum):
+    IDLE = 0
+    LOADING = 1
+    CHOOSING_SAMPLES = 2
+    FIRST_INFERENCE = 3  # on a device, where it may compile the model
+    BASELINE = 4
+    WARM_UP = 5
+    INFERENCE = 6
+    TRIAGE = 7
+    CLEAN_UP = 8
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_up", "-up").replace("_", " ")
+
+
+class Sighting(NamedTuple):
+    phase: Phase
+    number: int
+    sample: int
+    thread: int
+    serial: int
+
+
+class Beacon:
+    def __init__(self, cells: "memoryview[int]") -> None:
+        self.cells = cells
+
+    def claim(self) -> None:
+        """Name the calling thread, so that a crash in it can be traced to this worker."""
+        self.cells[THREAD] = thread_key(threading.get_ident())
+
+    @contextmanager
+    def showing(self, phase: Phase, number: int = 0, sample: int = NO_SAMPLE) -> Iterator[None]:
+        cells = self.cells
+        before = cells[PHASE], cells[NUMBER], cells[SAMPLE]
+        self.claim()
+        cells[SERIAL] += 1
+        cells[NUMBER], cells[SAMPLE], cells[PHASE] = number, sample, phase
+        try:
+            yield
+        finally:
+            cells[PHASE], cells[NUMBER], cells[SAMPLE] = before
+
+    def read(self) -> Sighting:
+        phase, number, sample, thread, serial = self.cells[:5].tolist()
+        return Sighting(Phase(phase), number, sample, thread, serial)
+
+
+def thread_key(ident: int) -> int:
+    return ident & (1 << 63) - 1
+
+
+def open_beacons(path: str) -> list[Beacon]:
+    with open(path, "r+b") as file:
+        memory = memoryview(mmap.mmap(file.fileno(), 0))
+    starts = range(0, len(memory), ROW_BYTES)
+    return [Beacon(memory[start : start + ROW_BYTES].cast("q")) for start in starts]

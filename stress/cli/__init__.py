@@ -1,0 +1,1 @@
+"""Front ends: each turns its flags into a Plan and shows the Report."""

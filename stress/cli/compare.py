@@ -1,0 +1,92 @@
+"""`modelstress compare`: what changed between two runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from stress.cli import values
+from stress.cli.parser import Parser, checked
+from stress.facts import largest
+from stress.plan import Tolerance, safe_file_name
+from stress.report import words
+from stress.report.stored import read_stored
+from stress.report.terminal import labelled, show, table, text
+from stress.results import ModelReport, Report
+from stress.tensors.baselines import saved_differences
+from stress.units import parse_number
+from stress.verdict import changes
+from stress.verdict.causes import tolerance_flags
+from stress.verdict.changes import Change
+
+DESCRIPTION = "Show what changed from one run to another: speed, memory, findings and outputs."
+EPILOG = "exit codes: 0 nothing got worse, 1 something did, 2 the runs cannot be compared"
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("compare", "RUN_A RUN_B [options]", DESCRIPTION, EPILOG)
+    parser.add_argument(
+        "runs", nargs=2, type=Path, metavar="RUN", help="a run folder or its report.json"
+    )
+    for flag, default, what in (("slowdown", 10, "slower"), ("memory-growth", 20, "larger")):
+        help = f"how much {what} is acceptable (default {default})"
+        parser.add_argument(
+            f"--max-{flag}",
+            type=checked(values.percent),
+            default=default,
+            metavar="PERCENT",
+            help=help,
+        )
+    for flag in ("--atol", "--rtol"):
+        help = "tolerance between the runs' outputs (default: the runs' own)"
+        parser.add_argument(flag, type=checked(parse_number), metavar="X", help=help)
+    args = parser.read(arguments)
+    files = [path / "report.json" if path.is_dir() else path for path in args.runs]
+    a, b = (read_stored(file, Report) for file in files)
+    given = None if args.atol is args.rtol is None else Tolerance(args.atol or 0, args.rtol or 0)
+    found: list[Change | None] = []
+    for old, new in changes.pairs(a, b):
+        tolerance = given or words.plan_of(b, new.name).run_tolerance
+        found.append(changes.speed(old, new, args.max_slowdown / 100))
+        found.append(changes.memory(old, new, args.max_memory_growth / 100))
+        found.append(outputs(old, new, [file.parent for file in files], tolerance))
+    rows = [*filter(None, found), *changes.findings(a, b)]
+    sides = [
+        (side, f"{r.folder}: {r.verdict}, {words.versions(r.environment)}")
+        for side, r in (("A", a), ("B", b))
+    ]
+    cells = [[*row[:4], text(row.judgement, "bold red" * row.worse)] for row in rows]
+    show(labelled(sides), "", table(("model", "", "A", "B", "change"), cells, left=5), "")
+    if reasons := list(dict.fromkeys(changes.obstacles(a, b))):
+        show(text("NOT COMPARABLE", "bold yellow") + text(f": {'; '.join(reasons)}."))
+        return 2
+    if worse := [f"{row.model} {row.what}" for row in rows if row.worse]:
+        show(text("WORSE", "bold red") + text(f": {', '.join(worse)}."))
+        return 1
+    show(text("NO WORSE", "bold green") + text(": nothing got worse by more than is allowed."))
+    return 0
+
+
+def outputs(
+    old: ModelReport, new: ModelReport, folders: list[Path], tolerance: Tolerance | None
+) -> Change | None:
+    if not (old.session and new.session and old.samples and new.samples):
+        return None
+    digests = old.session.baseline_sha256[:8], new.session.baseline_sha256[:8]
+
+    def change(judgement: str, worse: bool = False) -> Change:
+        return Change(old.label, "outputs", *digests, judgement, worse)
+
+    if not (old.checked and new.checked) or old.samples.sha256 != new.samples.sha256:
+        return change("not compared")
+    if old.session.baseline_sha256 == new.session.baseline_sha256:
+        return change("the same, bit for bit")
+    one, other = (folder / "baselines" / safe_file_name(old.label) for folder in folders)
+    found = saved_differences(one, other, old.samples.count, tolerance)
+    if found is None:
+        return change("DIFFERENT, and too large to be kept for a comparison by value", True)
+    if not found:
+        return change(
+            "within the tolerance" if tolerance else "DIFFERENT in their bits", not tolerance
+        )
+    atol, rtol = largest(d.atol_needed for d in found), largest(d.rtol_needed for d in found)
+    flags = tolerance_flags(atol, rtol, "--") or "no tolerance"
+    return change(f"DIFFERENT: {found[0].output} {found[0].summary}; {flags} would pass", True)

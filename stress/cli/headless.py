@@ -1,0 +1,31 @@
+"""Show a run as lines fit for a log file."""
+
+import time
+from concurrent.futures import Future
+
+from stress.cli.execute import wait
+from stress.results import Report, Run
+
+LOOK_S = 1.0
+FINDINGS_SHOWN = 100
+
+
+def print_progress(run: Run, result: Future[Report]) -> None:
+    """A line every five seconds at first, then every minute, and each new finding at once."""
+    shown: set[object] = set()
+    next_line = 2.0
+    while not wait(result, LOOK_S):
+        from stress.report.summary import finding_line, progress_line
+        from stress.report.terminal import show, text
+
+        snapshot = run.snapshot()
+        report = snapshot.report
+        for finding in report.findings:
+            detail = finding.failure.text if finding.failure else ""
+            key = finding.kind, finding.severity, finding.model, finding.host, detail
+            if key not in shown and len(shown) < FINDINGS_SHOWN and not report.complete:
+                shown.add(key)
+                show(text(time.strftime("%Y-%m-%dT%H:%M:%S%z ")) + finding_line(finding))
+        if report.seconds >= next_line - LOOK_S / 2:
+            show(progress_line(snapshot))
+            next_line = report.seconds + (5 if report.seconds < 55 or report.plan.verbose else 60)

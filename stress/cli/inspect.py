@@ -1,0 +1,48 @@
+"""`modelstress inspect`: a model, and the samples that a run would use."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from stress.cli.execute import describe
+from stress.cli.options import GROUPS
+from stress.cli.parser import Parser
+from stress.cli.planning import build_plan
+from stress.report import words
+from stress.report.terminal import labelled, show, text
+from stress.units import counted, show_bytes
+
+ALSO = ("reference", "custom_ops", "provider", "provider_library", "timeout", "load_timeout")
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("inspect", "MODEL... [options]", "Show each model and the samples for it.")
+    parser.add_models()
+    parser.add_options([*(option.key for option in GROUPS["inputs"]), *ALSO], but=["save_samples"])
+    args = parser.read(arguments)
+    plan = build_plan([*args.paths, *args.models], args.flags, open_ended=False)
+    report = describe(plan)
+    for wanted, model in zip(plan.models, report.models, strict=True):
+        if not (info := model.info) or not model.samples:
+            continue
+        external = f", weights in {', '.join(info.external_data[:4])}" if info.external_data else ""
+        facts = [
+            ("file", wanted.path),
+            ("size", f"{show_bytes(info.size)}, {counted(info.nodes, 'node')}{external}"),
+            ("sha256", info.sha256),
+            ("opsets", ", ".join(f"{domain} {version}" for domain, version in info.opsets.items())),
+            ("random", ", ".join(info.random_operators) or "no random operators"),
+            (
+                "inputs",
+                "\n".join(f"{s.name}: {words.tensor_type(s)}" for s in info.inputs) or "none",
+            ),
+            ("outputs", "\n".join(f"{s.name}: {words.tensor_type(s)}" for s in info.outputs)),
+            ("samples", "\n".join(words.inputs(model, most=1000))),
+            ("checks", words.checking(plan, wanted, model)),
+        ]
+        show(text(model.name, "bold"), labelled(facts, indent=2), "")
+    if report.findings or report.verdict == "interrupted":
+        from stress.report.summary import verdict
+
+        show(*verdict(replace(report, notes=())))
+    return report.exit_code

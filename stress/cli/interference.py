@@ -1,0 +1,118 @@
+"""`modelstress interference`: how much the models slow each other, and what helps."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from stress.cli.execute import execute, wait
+from stress.cli.options import GROUPS
+from stress.cli.parser import Parser, checked
+from stress.cli.planning import build_plan
+from stress.errors import InputError, accessing
+from stress.machine import cpu_budget
+from stress.plan import Plan, Step, one_by_one
+from stress.report.interference import Measured, matrix, show_interference
+from stress.report.summary import verdict
+from stress.report.terminal import show
+from stress.results import Report, Run
+from stress.supervisor.folder import RunFolder, new_folder
+from stress.supervisor.run import Supervisor
+from stress.units import parse_seconds
+
+DESCRIPTION = """\
+Run each model alone, in pairs and all together, and show the slowdowns as a matrix.
+Then try other thread settings with all of them running. Every output is checked."""
+OPTIONS = [option.key for group in ("inputs", "runtime") for option in GROUPS[group]]
+OPTIONS += ["atol", "rtol", "workers", "isolate", "timeout", "load_timeout"]
+ROUNDS = 3
+SHORTEST_LEG_S = 0.1
+MATRIX_SHARE = 0.6  # of the budget
+
+
+def main(arguments: Sequence[str]) -> int:
+    started = time.monotonic()
+    parser = Parser("interference", "MODEL MODEL... [options]", DESCRIPTION)
+    parser.add_models()
+    help = "about how long to take (default 60s)"
+    parser.add_argument(
+        "-d",
+        "--duration",
+        "--budget",
+        type=checked(parse_seconds),
+        default=60.0,
+        metavar="TIME",
+        help=help,
+    )
+    parser.add_argument("--no-tui", action="store_true", help="no effect: there is no dashboard")
+    parser.add_options(OPTIONS, but=["save_samples"])
+    parser.add_out()
+    args = parser.read(arguments)
+    plan = flat_out(build_plan([*args.paths, *args.models], args.flags, open_ended=False))
+    everyone = tuple(range(len(plan.models)))
+    if len(everyone) < 2:
+        raise InputError("interference needs two models or more. A file may be named twice.")
+    sizes = dict.fromkeys((1, 2, len(everyone)))
+    groups = [group for size in sizes for group in itertools.combinations(everyone, size)]
+    leg_s = args.duration * MATRIX_SHARE / (ROUNDS * len(groups))
+    if leg_s < SHORTEST_LEG_S:
+        needed = args.duration * SHORTEST_LEG_S / leg_s
+        raise InputError(
+            f"{len(groups)} combinations need more time. Give --duration {needed + 1:.0f}s."
+        )
+    root = Path(args.out) if args.out else new_folder()
+    share = max(1, cpu_budget() // plan.threads_at_once)
+    used = {share if model.intra_threads is None else model.intra_threads for model in plan.models}
+    first = measure(plan, groups * ROUNDS, leg_s, root / "matrix")
+    reports = {used.pop() if len(used) == 1 else None: first}
+    overhead_s = time.monotonic() - started - leg_s * ROUNDS * len(groups)
+    others = [
+        threads for threads in dict.fromkeys((1, share, cpu_budget(), 0)) if threads not in reports
+    ]
+    last = first
+    for position, threads in enumerate(others):
+        left_s = (args.duration - (time.monotonic() - started)) / (len(others) - position)
+        if last.verdict != "pass" or (leg_s := (left_s - overhead_s) / ROUNDS) < SHORTEST_LEG_S:
+            break
+        retuned = replace(
+            plan, models=tuple(replace(m, intra_threads=threads) for m in plan.models)
+        )
+        last = reports[threads] = measure(
+            retuned, [everyone] * ROUNDS, leg_s, root / f"threads-{threads}"
+        )
+    if last.verdict != "pass":
+        show(*verdict(last))
+        return last.exit_code
+    measured: Measured = matrix(reports, [threads for threads in others if threads not in reports])
+    with accessing(root):
+        (root / "interference.json").write_bytes(msgspec.json.format(msgspec.json.encode(measured)))
+    show(*show_interference(measured, cpu_budget()), f"reports: {root}")
+    return 0
+
+
+def flat_out(plan: Plan) -> Plan:
+    """A plan file's pacing and limits describe a soak, not this measurement."""
+    unpaced = {"rate": None, "arrivals": "constant", "burst": None, "queue_size": None}
+    models = tuple(replace(model, requirements=(), **unpaced) for model in plan.models)
+    return replace(plan, models=models, schedule="concurrent", count=None, save_samples=None)
+
+
+def measure(plan: Plan, groups: list[tuple[int, ...]], leg_s: float, out: Path) -> Report:
+    everyone = tuple(range(len(plan.models)))
+    script = one_by_one(("choose",), everyone) + one_by_one(("load", "start"), everyone)
+    script += tuple(Step("run", group) for group in groups)
+    script += one_by_one(("explain",), everyone) + one_by_one(("stop", "unload"), everyone)
+
+    def print_progress(run: Run, result: Future[Report]) -> None:
+        while not wait(result, 3):
+            show(
+                f"{out.name}: {len(run.snapshot().report.legs)} of {len(groups)} trials", error=True
+            )
+
+    folder = RunFolder(str(out))
+    scripted = replace(plan, script=script, duration_s=leg_s, fail_fast=True, warmup=1)
+    return execute(Supervisor(scripted, folder), folder, print_progress)

@@ -1,0 +1,40 @@
+"""The entry point: pick the command, and turn bad input into one message."""
+
+import importlib
+import signal
+import sys
+from concurrent.futures import Future
+
+from stress.errors import InputError
+from stress.results import Report, Run
+
+# Each is a module here with a `main`. They load on demand, so that a run starts quickly.
+COMMANDS = ("inspect", "replay", "compare", "interference", "perf", "mldev")
+
+
+def main() -> int:
+    try:
+        return dispatch(sys.argv[1:])
+    except InputError as error:
+        from stress.report.terminal import show
+
+        show(f"modelstress: {error}", error=True)
+        return 2
+    except KeyboardInterrupt:  # before a run has taken over the signals
+        return 128 + signal.SIGINT
+
+
+def dispatch(arguments: list[str]) -> int:
+    command, rest = "".join(arguments[:1]), arguments[1:]
+    if command in COMMANDS:
+        run_command = importlib.import_module(f"stress.cli.{command}").main
+        return int(run_command(rest, dashboard) if command == "replay" else run_command(rest))
+    from stress.cli.run import demo, run_models
+
+    return demo(rest, dashboard) if command == "demo" else run_models(arguments, dashboard)
+
+
+def dashboard(run: Run, result: Future[Report]) -> None:
+    from tui.app import Dashboard
+
+    Dashboard(run, result.done).run()

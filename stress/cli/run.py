@@ -1,0 +1,134 @@
+"""The main command, and the demo."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from importlib.resources import files
+
+from stress import __version__
+from stress.cli.execute import Viewer, execute
+from stress.cli.headless import print_progress
+from stress.cli.parser import Parser, checked
+from stress.cli.planning import build_plan
+from stress.errors import InputError
+from stress.plan import Plan
+from stress.results import Run
+from stress.supervisor.folder import RunFolder
+from stress.supervisor.run import Supervisor
+from stress.units import parse_whole
+
+DESCRIPTION = """\
+Run ONNX models together, check every output, and explain what fails.
+A MODEL is an .onnx or .ort file, a folder of models or test cases, or a plan .toml.
+
+examples:
+  modelstress demo                                 five sample models, live
+  modelstress a.onnx b.onnx -d 8h --no-tui         an overnight soak
+  modelstress a.onnx --input x.npy --reference y.npy
+  modelstress a.onnx b.onnx --rate a:30 --require 'a:p99<20ms' -d 10m
+
+commands (each has its own --help):
+  demo           run the sample models; takes the options below
+  inspect        show a model, and the samples that a run would use
+  replay         run a saved failure again
+  compare        show what changed between two runs
+  interference   measure how much the models slow each other
+  perf, mldev    take odp_ml_perf's and dpdk-test-mldev's command lines
+
+An option about a model applies to all of them, or with a NAME: prefix to one,
+as in --input mnist:digit.npy. NAME is the file's name without its extension."""
+EPILOG = "exit codes: 0 pass, 1 fail, 2 could not run, 128 + signal stopped early"
+RESHAPING = ("inputs", "shapes", "dims", "batch", "ranges", "constants", "samples")
+
+
+def run_models(arguments: Sequence[str], dashboard: Viewer) -> int:
+    parser = run_parser("", "MODEL... [options]", DESCRIPTION)
+    parser.add_models()
+    parser.add_argument("--version", action="version", version=f"modelstress {__version__}")
+    args = parser.read(arguments)
+    return run_plan(
+        build_plan([*args.paths, *args.models], args.flags, is_live(args)), args, dashboard
+    )
+
+
+def demo(arguments: Sequence[str], dashboard: Viewer) -> int:
+    description = "Run the five sample models on their input and reference files."
+    args = run_parser("demo", "[options]", description).read(arguments)
+    folder = str(files("sample_models"))
+    own_inputs = any(
+        option.field in RESHAPING or (option.field == "compare" and text == "0")
+        for option, text in args.flags
+    )
+    source = folder if own_inputs else os.path.join(folder, "plan.toml")
+    return run_plan(build_plan([source], args.flags, is_live(args)), args, dashboard)
+
+
+def run_parser(command: str, usage: str, description: str) -> Parser:
+    parser = Parser(command, usage, description, EPILOG)
+    parser.add_options()
+    add_output_options(parser)
+    cluster = parser.group("cluster")
+    cluster.add_argument(
+        "--cluster", metavar="ADDRESS", help="run on every worker of this Dask scheduler"
+    )
+    for flag, what in (
+        ("ca-file", "certificate authority"),
+        ("cert", "certificate"),
+        ("key", "key"),
+    ):
+        cluster.add_argument(
+            f"--tls-{flag}", metavar="FILE", help=f"the {what} for a tls:// address"
+        )
+    return parser
+
+
+def add_output_options(parser: Parser) -> None:
+    parser.set_defaults(cluster=None, tls_ca_file=None, tls_cert=None, tls_key=None)
+    parser.add_out()
+    output = parser.group("output")
+    output.add_argument("--no-tui", action="store_true", help="progress lines, and no dashboard")
+    help = "serve Prometheus metrics (default host 127.0.0.1)"
+    output.add_argument("--metrics", metavar="[HOST:]PORT", type=checked(endpoint), help=help)
+
+
+def endpoint(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    return host.strip("[]") or "127.0.0.1", parse_whole(port, 1, 65535)
+
+
+def is_live(args: argparse.Namespace) -> bool:
+    return not args.no_tui and os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
+
+
+def run_plan(plan: Plan, args: argparse.Namespace, dashboard: Viewer) -> int:
+    live, tls = is_live(args), (args.tls_ca_file, args.tls_cert, args.tls_key)
+    if any(tls) and not args.cluster:
+        raise InputError("the --tls options belong to a cluster. Add --cluster ADDRESS.")
+    runs: list[Run] = []
+    if args.metrics:
+        from stress.report.metrics import serve_metrics
+
+        serve_metrics(*args.metrics, lambda: runs[0].snapshot() if runs else None)
+    if args.cluster:
+        from stress.cluster.connect import connect
+        from stress.cluster.controller import Controller
+
+        cluster = connect(plan, args.cluster, *tls)
+        folder = RunFolder(args.out)
+        runs.append(Controller(plan, folder, cluster))
+    else:
+        folder = RunFolder(args.out)
+        runs.append(Supervisor(plan, folder, print_log if plan.verbose and not live else None))
+    report = execute(runs[0], folder, dashboard if live else print_progress)
+
+    from stress.report.summary import summary
+    from stress.report.terminal import show
+
+    show(*summary(report))
+    return report.exit_code
+
+
+def print_log(line: str) -> None:
+    from stress.report.terminal import show
+
+    show(line, error=True)

@@ -1,0 +1,1 @@
+"""The same plan on every host of a Dask cluster."""

@@ -1,0 +1,1 @@
+"""The child process that loads the models, runs them and checks their outputs."""

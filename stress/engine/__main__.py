@@ -1,0 +1,32 @@
+"""Start an engine: guard the process first, then import the heavy libraries."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+
+PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    # The supervisor decides what a signal means, and says so over the pipe.
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    if sys.platform == "linux":
+        # Elsewhere the engine ends when its command pipe does, which takes the GIL to notice.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Whatever native code prints goes to the log, and cannot garble the events.
+    events = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    faulthandler.enable()
+    if sys.platform != "win32":
+        faulthandler.register(signal.SIGUSR1)
+
+    from stress.engine.server import serve
+
+    serve(os.fdopen(os.dup(0), "rb"), events)
+
+
+main()

@@ -1,0 +1,103 @@
+"""Start the workers together, and give each its lanes in turn until they are done."""
+
+import signal
+import sys
+import threading
+import time
+from time import perf_counter_ns as now
+
+from stress.engine.context import Context
+from stress.engine.cpus import Tour, move_to
+from stress.engine.lane import NEVER, Lane
+from stress.engine.model import Model
+from stress.errors import InputError
+from stress.machine import CAN_PIN
+
+TICK_S = 0.05
+LATE_TICK_NS = 300_000_000
+
+
+class Suspensions:
+    """Adds up the time for which the process was stopped, as by Ctrl-Z."""
+
+    def __init__(self) -> None:
+        self.ticked, self.total_ns = now(), 0
+        if sys.platform != "win32":
+            signal.signal(signal.SIGCONT, self.on_resume)
+
+    def on_resume(self, *_: object) -> None:
+        if (gap := now() - self.ticked) > LATE_TICK_NS:
+            self.total_ns += gap
+            self.ticked = now()
+
+    def settled_total(self, moment: int) -> int:
+        # Workers can wake before the main thread has handled the signal.
+        for _ in range(50):
+            if moment - self.ticked <= LATE_TICK_NS:
+                break
+            time.sleep(0.001)
+        return self.total_ns
+
+
+def run_load(models: list[Model], context: Context) -> None:
+    for model in models:
+        if model.state != "started":
+            raise InputError(f"{model.plan.name}: cannot run a model that is {model.state}.")
+    able = [model for model in models if model.checker]
+    crews = [[Lane(model, worker) for worker in range(model.plan.workers)] for model in able]
+    if context.plan.schedule == "interleave":
+        assignments = list(map(list, zip(*crews, strict=True)))
+    else:
+        assignments = [[lane] for crew in crews for lane in crew]
+    gate, suspensions = threading.Barrier(len(assignments) or 1), Suspensions()
+    problems: list[BaseException] = []
+
+    def work(lanes: list[Lane]) -> None:
+        try:
+            serve_lanes(lanes, gate, suspensions)
+        except BaseException as problem:  # a fault of ours; it must not end as a pass
+            problems.append(problem)
+            context.halted = True
+            gate.abort()
+
+    threads = [threading.Thread(target=work, args=(lanes,), daemon=True) for lanes in assignments]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        while thread.is_alive():
+            thread.join(TICK_S)
+            suspensions.ticked = now()
+    if problems:
+        raise problems[0]
+
+
+def serve_lanes(lanes: list[Lane], gate: threading.Barrier, suspensions: Suspensions) -> None:
+    first = lanes[0]
+    model, plan = first.model, first.context.plan
+    seat = first.worker + (model.first_worker if plan.schedule == "concurrent" else 0)
+    cpus = (model.cpus[seat % len(model.cpus)],) if model.plan.pin else model.cpus
+    move_to(cpus)
+    tour = Tour(cpus, seat, plan.duration_s, first.quota) if CAN_PIN and len(cpus) > 1 else None
+    for lane in lanes:
+        lane.warm_up()
+    gate.wait()
+    for lane in lanes:
+        lane.begin()
+    suspended_ns, visiting = suspensions.total_ns, False
+    while lanes := [lane for lane in lanes if lane.state in ("running", "paused")]:
+        moment, calls = now(), lanes[0].number
+        if lost := suspensions.settled_total(moment) - suspended_ns:
+            suspended_ns += lost
+            for lane in lanes:
+                lane.skip(lost)
+        most, until = NEVER // 2, NEVER
+        if tour:
+            visiting = visiting or tour.move_if_due(moment, calls)
+            most, until = max(1, tour.leave_after - calls), tour.leave_at
+        if visiting or len(lanes) > 1:
+            most = 1
+        if idle_ns := min([lane.turn(most, until) for lane in lanes]):
+            time.sleep(max(0, idle_ns) / 1e9)
+        elif tour and visiting and lanes[0].number > calls:
+            tour.release()
+            visiting = False

@@ -1,0 +1,1 @@
+"""Pure functions from a Report to text, HTML, XML and metrics."""

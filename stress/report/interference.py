@@ -1,0 +1,123 @@
+"""The matrix of slowdowns, from runs whose legs had the models in different company."""
+
+from collections.abc import Iterator
+from statistics import geometric_mean, median
+
+from msgspec import Struct
+from rich.console import RenderableType
+
+from stress.report.terminal import table, text
+from stress.results import Report
+from stress.units import counted, figure
+
+
+class Estimate(Struct, frozen=True):
+    """The median of the rounds, and half the distance between their extremes."""
+
+    value: float
+    noise: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f}x ±{self.noise:.2f}"
+
+
+class Row(Struct, frozen=True):
+    model: str
+    alone_per_s: float
+    beside: dict[str, Estimate]
+    with_all: Estimate
+
+
+class Setting(Struct, frozen=True):
+    intra_threads: int | None  # None: as given for each model
+    speed: Estimate  # the geometric mean over the models, against the matrix's setting
+
+
+class Measured(Struct, frozen=True):
+    rows: list[Row]
+    settings: list[Setting]
+    untried: list[int]
+
+
+def estimate(values: list[float]) -> Estimate:
+    return Estimate(median(values), (max(values) - min(values)) / 2)
+
+
+def rates(report: Report, model: str, company: set[str]) -> list[float]:
+    return [leg[model] for leg in report.legs if leg.keys() == company | {model}]
+
+
+def matrix(reports: dict[int | None, Report], untried: list[int]) -> Measured:
+    first = next(iter(reports.values()))
+    names = [model.name for model in first.models]
+
+    def slowdown(model: str, company: set[str]) -> Estimate:
+        rounds = zip(rates(first, model, set()), rates(first, model, company), strict=True)
+        return estimate([alone / together for alone, together in rounds])
+
+    def together(report: Report) -> list[float]:
+        return [geometric_mean(leg.values()) for leg in report.legs if len(leg) == len(names)]
+
+    rows = [
+        Row(
+            name,
+            median(rates(first, name, set())),
+            {other: slowdown(name, {other}) for other in names if other != name},
+            slowdown(name, set(names)),
+        )
+        for name in names
+    ]
+    usual = median(together(first))
+    settings = [
+        Setting(threads, estimate([speed / usual for speed in together(report)]))
+        for threads, report in reports.items()
+    ]
+    return Measured(rows, settings, untried)
+
+
+def flag(setting: Setting) -> str:
+    if setting.intra_threads is None:
+        return "as given"
+    return f"--intra-threads {setting.intra_threads}" + " (the runtime's default)" * (
+        setting.intra_threads == 0
+    )
+
+
+def show_interference(measured: Measured, cpus: int) -> Iterator[RenderableType]:
+    names, used = [row.model for row in measured.rows], measured.settings[0]
+    yield text(f"How many times slower each model is beside another, with {flag(used)}", "bold")
+    yield table(
+        ("model", "alone, per s", *names, "all together"),
+        (
+            [
+                row.model,
+                figure(row.alone_per_s),
+                *(str(row.beside.get(n, "-")) for n in names),
+                str(row.with_all),
+            ]
+            for row in measured.rows
+        ),
+    )
+    worst = max(measured.rows, key=lambda row: row.with_all.value)
+    fair = max(1.0, len(names) * (used.intra_threads or 1) / cpus)
+    yield f"\nSharing {counted(cpus, 'CPU')} alone explains up to {fair:.2f}x for all together."
+    if worst.with_all.value - worst.with_all.noise > 1.15 * fair:
+        rival = max(worst.beside, key=lambda name: worst.beside[name].value)
+        yield (
+            f"{worst.model} loses more than that, most of all to {rival}: suspect caches, memory "
+            "bandwidth, thread pools or, for very short calls, the GIL (try --isolate)."
+        )
+    yield text("\nSpeed of all together, by thread setting", "bold")
+    yield table(("setting", "speed"), ([flag(s), str(s.speed)] for s in measured.settings))
+    best = max(measured.settings, key=lambda setting: setting.speed.value)
+    close = [
+        flag(other)
+        for other in measured.settings
+        if other is not best
+        and best.speed.value - other.speed.value <= best.speed.noise + other.speed.noise
+    ]
+    yield f"\nBest measured: {flag(best)}" + (
+        f", within the noise of {', '.join(close)}." if close else "."
+    )
+    if measured.untried:
+        yield f"No time was left for --intra-threads {', '.join(map(str, measured.untried))}."

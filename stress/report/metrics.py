@@ -1,0 +1,67 @@
+"""Serve a live run's figures to Prometheus."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from stress.errors import InputError
+from stress.results import Snapshot
+
+
+def families(snapshot: Snapshot) -> Iterator[Any]:
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+    report, who = snapshot.report, ["model", "host"]
+    for name, meaning in (
+        ("inferences", "Measured inferences."),
+        ("checked", "Measured inferences whose outputs were compared."),
+        ("mismatches", "Inferences that differed from their baseline."),
+        ("errors", "Inferences that returned an error."),
+    ):
+        counter = CounterMetricFamily(f"modelstress_{name}", meaning, labels=who)
+        for model in report.models:
+            counter.add_metric([model.name, model.host or ""], getattr(model, name))
+        yield counter
+    labels = [*who, "quantile"]
+    latency = GaugeMetricFamily("modelstress_latency_seconds", "In the last second.", labels=labels)
+    for model, recent in zip(report.models, snapshot.recent, strict=True):
+        for point in recent[-1:]:
+            for quantile, ms in (
+                ("0.5", point.p50_ms),
+                ("0.99", point.p99_ms),
+                ("1", point.max_ms),
+            ):
+                latency.add_metric([model.name, model.host or "", quantile], ms / 1000)
+    yield latency
+    findings = GaugeMetricFamily("modelstress_findings", "So far.", labels=["kind", "severity"])
+    for key, count in Counter((f.kind, f.severity) for f in report.findings).items():
+        findings.add_metric(key, count)
+    yield findings
+    yield GaugeMetricFamily(
+        "modelstress_failing", "1 once the verdict is fail.", report.verdict == "fail"
+    )
+    if usage := snapshot.usage:
+        for name in usage.__struct_fields__[1:]:
+            if (value := getattr(usage, name)) is not None:
+                yield GaugeMetricFamily(f"modelstress_{name}", "Of the engines or machine.", value)
+
+
+def serve_metrics(host: str, port: int, snapshot: Callable[[], Snapshot | None]) -> None:
+    try:
+        from prometheus_client import CollectorRegistry, start_http_server
+    except ImportError:
+        raise InputError("--metrics needs prometheus-client: pip install '.[metrics]'") from None
+
+    class Collector:
+        def collect(self) -> Iterator[Any]:
+            if current := snapshot():
+                yield from families(current)
+
+    registry = CollectorRegistry()
+    registry.register(Collector())
+    try:
+        start_http_server(port, host, registry)
+    except OSError as error:
+        raise InputError(
+            f"--metrics: cannot listen on {host}:{port}: {error}. Pick another."
+        ) from None

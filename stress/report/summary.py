@@ -1,0 +1,119 @@
+"""The summary that ends every run, and the progress line of a headless one."""
+
+import time
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from stress.report import words
+from stress.report.terminal import STYLES, labelled, table, text
+from stress.results import Finding, ModelReport, Report, Snapshot
+from stress.units import counted, figure, show_bytes, show_clock, show_ms
+
+MOST_ROWS = 64
+MOST_FINDINGS = 30
+MODELS_IN_A_LINE = 8
+
+
+def summary(report: Report) -> Iterator[RenderableType]:
+    facts = [("versions", words.versions(report.environment))]
+    facts += [("machine", words.machine(report.environment))] * (not report.hosts)
+    run = f"seed {report.seed}, {report.plan.schedule}, {show_clock(report.seconds)}"
+    facts += [("run", run + (f", {counted(len(report.hosts), 'host')}" if report.hosts else ""))]
+    yield labelled(facts)
+    described = {model.name: model for model in reversed(report.models) if model.samples}
+    for wanted in report.plan.models[:MOST_ROWS]:
+        if model := described.get(wanted.name):
+            yield text(f"\n{model.name}", "bold")
+            yield labelled(words.details(report, model), indent=2)
+    yield ""
+    rows = report.models if not report.hosts or len(report.models) <= MOST_ROWS else ()
+    yield table(
+        ("model", *words.COLUMNS), (r for m in (*rows, *report.combined) for r in model_rows(m))
+    )
+    if not report.hosts:
+        yield f"\nmemory: {words.memory(report.memory)}"
+    if report.requirements:
+        yield ""
+        yield requirements(report)
+    yield from verdict(report)
+
+
+def verdict(report: Report) -> Iterator[RenderableType]:
+    """The findings, the notes and the verdict line."""
+    for finding in report.findings[:MOST_FINDINGS]:
+        yield from finding_lines(report, finding)
+    yield ""
+    if more := report.findings[MOST_FINDINGS:]:
+        yield f"The reports have {counted(len(more), 'more finding')}."
+    for note in report.notes:
+        yield text(f"note: {note}", "dim")
+    if report.folder:
+        yield f"reports: {report.folder}"
+    word = text(report.verdict.upper(), f"bold {STYLES[report.verdict]}")
+    yield Text.assemble(word, ": ", text(report.reason))
+
+
+def model_rows(model: ModelReport) -> Iterator[list[str | Text]]:
+    *speeds, errors, mismatches = words.figures(model)
+    name = model.label if model.state == "done" else f"{model.label} ({model.state})"
+    counts = [text(count, "" if count == "0" else "bold red") for count in (errors, mismatches)]
+    yield [name, *speeds, *counts]
+    for number, worker in enumerate(model.workers if len(model.workers) > 1 else ()):
+        times = map(show_ms, (worker.latency_ms.p50, worker.latency_ms.p99, worker.latency_ms.max))
+        cells = [f"  worker {number}", f"{worker.inferences:,}", figure(worker.throughput_per_s)]
+        yield [text(cell, "dim") for cell in (*cells, *times, "", "")]
+
+
+def requirements(report: Report) -> RenderableType:
+    rows = [
+        [
+            "@".join(filter(None, [result.model, result.host])),
+            result.requirement,
+            result.shown,
+            text("met", "green") if result.met else text("NOT MET", "bold red"),
+        ]
+        for result in sorted(report.requirements, key=lambda result: result.met)[:MOST_ROWS]
+    ]
+    return table(("model", "required", "observed", ""), rows, left=2)  # type: ignore[arg-type]
+
+
+def finding_line(finding: Finding) -> Text:
+    label = text(finding.severity.upper(), f"bold {STYLES[finding.severity]}")
+    return Text.assemble(
+        label, " ", text(words.heading(finding), "bold"), ": ", text(finding.message)
+    )
+
+
+def finding_lines(report: Report, finding: Finding) -> Iterator[RenderableType]:
+    yield ""
+    yield finding_line(finding)
+    for label, content in words.explanation(report, finding):
+        shown = content.replace("\n", "\n" + " " * 11)
+        yield Text.assemble(text(f"  {label:<9}", "dim"), text(shown))
+
+
+def progress_line(snapshot: Snapshot) -> str:
+    report = snapshot.report
+    parts = [f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {show_clock(report.seconds)}"]
+    parts[0] += f" {words.verdict_so_far(snapshot)}"
+    if snapshot.progress is not None:
+        parts[0] += f" {snapshot.progress:.0%}"
+    if snapshot.activity != "running":
+        parts.append(snapshot.activity)
+    measured = [model for model in report.combined or report.models if model.inferences]
+    if len(measured) <= MODELS_IN_A_LINE:
+        parts += (
+            f"{m.name} {figure(m.throughput_per_s)}/s p99 {show_ms(m.latency_ms.p99)}"
+            for m in measured
+        )
+    totals = {
+        "inference": sum(model.inferences for model in report.models),
+        "error": sum(model.errors for model in report.models),
+        "mismatch": sum(model.mismatches for model in report.models),
+    }
+    parts.append(", ".join(counted(count, noun) for noun, count in totals.items()))
+    if snapshot.usage:
+        parts.append(show_bytes(snapshot.usage.memory_bytes))
+    return " | ".join(parts)

@@ -1,0 +1,171 @@
+"""Wording that the summary, the dashboard and the exported reports share."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+from stress.facts import Fill, TensorSpec
+from stress.plan import ModelPlan, Plan, Tolerance
+from stress.results import Environment, Finding, Memory, ModelReport, Report, Snapshot
+from stress.units import counted, figure, show_bytes, show_ms, show_shape
+
+COLUMNS = ("inferences", "per second", "p50", "p99", "max", "errors", "mismatches")
+
+
+def figures(model: ModelReport) -> list[str]:
+    latency = model.latency_ms
+    times = [show_ms(ms) if ms else "-" for ms in (latency.p50, latency.p99, latency.max)]
+    rate = figure(model.throughput_per_s) if model.seconds else "-"
+    return [f"{model.inferences:,}", rate, *times, f"{model.errors:,}", f"{model.mismatches:,}"]
+
+
+def plan_of(report: Report, name: str) -> ModelPlan:
+    return next(model for model in report.plan.models if model.name == name)
+
+
+def verdict_so_far(snapshot: Snapshot) -> str:
+    report = snapshot.report
+    if report.complete or report.verdict in ("fail", "error"):
+        return report.verdict.upper()
+    if not any(model.inferences for model in report.models):
+        return "STARTING"
+    return "PASSING" if report.plan.compare else "NO ERRORS (UNCHECKED)"
+
+
+def heading(finding: Finding) -> str:
+    where = "@".join(filter(None, [finding.model, finding.host]))
+    cause = f" ({finding.cause})" if finding.cause else ""
+    return f"{finding.kind}{cause}{f' in {where}' if where else ''}"
+
+
+def explanation(report: Report, finding: Finding) -> list[tuple[str, str]]:
+    lines = [("evidence", finding.evidence), ("next", finding.next_step)]
+    if failure := finding.failure:
+        lines += [("log", "\n".join(failure.log)), ("stack", failure.stack)]
+    return [(label, text) for label, text in (*lines, ("replay", replay(report, finding))) if text]
+
+
+def replay(report: Report, finding: Finding) -> str:
+    if not (report.folder and finding.model and finding.failure and finding.failure.bundle):
+        return ""
+    model, bundle = plan_of(report, finding.model), str(Path(report.folder, finding.failure.bundle))
+    words = ["modelstress", "replay", os.path.join(".", bundle) if bundle[0] == "-" else bundle]
+    for library in model.custom_ops:
+        words += ["--custom-ops", library]
+    if model.provider_library:
+        words += ["--provider-library", model.provider_library]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def versions(environment: Environment) -> str:
+    known = dict(environment.versions)
+    build = known.pop("build", "onnxruntime")
+    return ", ".join(f"{build if k == 'onnxruntime' else k} {v}" for k, v in known.items())
+
+
+def machine(environment: Environment) -> str:
+    cpus, memory = counted(environment.cpus, "CPU"), show_bytes(environment.memory_bytes)
+    return f"{environment.cpu}, {cpus}, {memory}, {environment.system}"
+
+
+def memory(used: Memory) -> str:
+    moments = {
+        "before loading": used.before_loading,
+        "after loading": used.after_loading,
+        "after running": used.after_running,
+        "after clean-up": used.after_cleanup,
+    }
+    return ", ".join(f"{show_bytes(n) if n else 'N/A'} {moment}" for moment, n in moments.items())
+
+
+def tensor_type(spec: TensorSpec) -> str:
+    text = spec.dtype if "map" in spec.containers else f"{spec.dtype} {show_shape(spec.shape)}"
+    for container in reversed(spec.containers):
+        text = f"{container} {f'from {spec.key_dtype} to' if container == 'map' else 'of'} {text}"
+    if (scaling := spec.scaling or spec.own_scaling) and scaling.scale:
+        text += f", scale {scaling.scale:g}, zero point {scaling.zero_point}"
+    return text
+
+
+def fill_text(fill: Fill, spec: TensorSpec) -> str:
+    shown = ", ".join(map(str, fill.values[:4])) + (", ..." if fill.values[4:] else "")
+    values = {
+        "normal": "normal in [0, 1]" if "float" in spec.dtype else "normal in [0, 127]",
+        "uniform": f"in [{fill.low}, {fill.high}]",
+        "constant": f"= {shown}",
+        "positions": f"counting from {fill.low}",
+        "choice": f"from {shown}",
+        "file": "from file",
+    }[fill.kind]
+    reason = f" ({fill.reason})" if fill.reason and fill.kind != "positions" else ""
+    return f"{fill.name} {spec.dtype} {show_shape(fill.shape)} {values}{reason}"
+
+
+def inputs(model: ModelReport, most: int = 6) -> list[str]:
+    if not model.info or not model.samples:
+        return []
+    lines = dict.fromkeys(
+        fill_text(fill, spec)
+        for recipe in model.samples.recipes
+        for fill, spec in zip(recipe, model.info.inputs, strict=True)
+    )
+    more = [f"and {len(lines) - most} more"] if len(lines) > most else []
+    return [*list(lines)[:most], *more] or ["none"]
+
+
+def within(tolerance: Tolerance) -> str:
+    return f"within atol {tolerance.atol:g} and rtol {tolerance.rtol:g}"
+
+
+def checking(plan: Plan, wanted: ModelPlan, model: ModelReport) -> str:
+    if not plan.compare:
+        return "not checked: fresh inputs for every inference"
+    if not model.samples:
+        return ""
+    text = counted(model.samples.count, "sample") + " (one an altered twin)" * model.samples.twin
+    text += f", {within(wanted.run_tolerance)}" if wanted.run_tolerance else ", bit for bit"
+    if model.samples.references:
+        source = "CPU reference" if wanted.cpu_reference else "reference"
+        exact = wanted.reference_tolerance == Tolerance()
+        text += f"; {counted(model.samples.references, source)}"
+        text += ", exactly" if exact else f", {within(wanted.reference_tolerance)}"
+    if model.session and model.session.excused:
+        text += f"; random, so only type, rank and finiteness: {', '.join(model.session.excused)}"
+    return text
+
+
+def provider(model: ModelReport) -> str:
+    if not (session := model.session):
+        return ""
+    nodes = ", ".join(
+        f"{name.removesuffix('ExecutionProvider')} {count}"
+        for name, count in session.nodes_by_provider.items()
+    )
+    threads = (
+        counted(session.intra_threads, "thread") if session.intra_threads else "default threads"
+    )
+    text = f"{session.provider} (nodes: {nodes or 'none'}), {threads}"
+    if len(model.workers) > 1:
+        text += f", {len(model.workers)} workers on {counted(session.sessions, 'session')}"
+    return text + (", deterministic" if session.deterministic else ", deterministic mode off")
+
+
+def details(report: Report, model: ModelReport) -> list[tuple[str, str]]:
+    """How a model was run, as labelled lines."""
+    wanted = plan_of(report, model.name)
+    lines = [
+        ("provider", provider(model)),
+        ("inputs", "\n".join(inputs(model))),
+        ("checks", checking(report.plan, wanted, model)),
+    ]
+    if pacing := model.pacing:
+        text = f"service p50 {show_ms(pacing.service_ms.p50)}, p99 {show_ms(pacing.service_ms.p99)}"
+        if pacing.rate_per_s:
+            achieved = f"{figure(model.throughput_per_s)}/s of {figure(pacing.rate_per_s)}/s"
+            text = f"{achieved} achieved, {pacing.dropped:,} dropped; {text}"
+        lines.append(("queue", f"{text}; latency counts from when a request was due"))
+    if reloads := model.reloads:
+        load, unload = show_ms(reloads.load_ms.p50), show_ms(reloads.unload_ms.p50)
+        lines.append(("reloads", f"{reloads.count:,}; load p50 {load}, unload p50 {unload}"))
+    return [(label, text) for label, text in lines if text]

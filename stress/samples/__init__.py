@@ -1,0 +1,1 @@
+"""Sets of inputs that are valid for a model."""

@@ -1,0 +1,213 @@
+"""Find samples that a model accepts, by trying a bounded list of guesses before the run."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stress.errors import InputError, RejectedInput
+from stress.facts import Origin, Recipe
+from stress.graph.hints import Hints
+from stress.samples.draw import ALTERATIONS
+from stress.samples.overrides import Specs
+from stress.samples.recipes import FLOAT_RANGES, INTEGER_GUESSES, Cook, Guess
+from stress.samples.shapes import READINGS, REALISTIC, TINY, Sizing
+from stress.samples.source import SampleSource, varies
+from stress.tensors.compare import differences, nonfinite, size_of
+from stress.tensors.formats import SMALLER
+from stress.tensors.types import Values, require_memory
+from stress.units import MB, show_shape
+
+SEARCH_BUDGET_S = 30.0
+SAMPLE_BUDGET_S = 3.0
+# Odd counts, so that a device that alternates between two buffers never finds the right answer.
+SAMPLES, FEWER_SAMPLES = 5, 3
+COPIES = 4  # of each sample while it is prepared: inputs, trial outputs, baseline and a repeat
+
+
+class Rejected(Exception):
+    """The throwaway session did not take this sample."""
+
+
+class Sample(NamedTuple):
+    origin: Origin
+    inputs: Values
+    outputs: Values  # from the throwaway session
+
+
+class Chooser:
+    def __init__(
+        self,
+        source: SampleSource,
+        hints: dict[str, Hints],
+        run: Callable[[Origin, Values], Values],
+    ) -> None:
+        self.source, self.model, self.hints, self.run = source, source.model, hints, run
+        self.slowest_s = 0.0
+
+    def choose(self) -> list[Sample]:
+        if self.source.given:
+            return self.from_files()
+        return [sample for specs in self.source.variants for sample in self.generated(specs)]
+
+    def generated(self, specs: Specs) -> list[Sample]:
+        _, samples = self.search(specs, None)
+        recipe = samples[0].origin.recipe
+        size = size_of(samples[0].inputs) + size_of(samples[0].outputs)
+        wanted = SAMPLES if size < MB else FEWER_SAMPLES
+        if self.model.workers > 1:  # so that each worker can have samples of its own
+            wanted = max(wanted, min(FEWER_SAMPLES * self.model.workers, 64 * MB // (size + 1)))
+        affordable = max(2, int(SAMPLE_BUDGET_S / (self.slowest_s + 1e-9)))
+        count = self.model.samples or min(wanted, affordable)
+        if not any(map(varies, recipe)):
+            count = 1
+        require_memory(size * count * COPIES, f"{count} samples and their outputs", SMALLER)
+        try:
+            samples += [self.attempt(Origin(recipe, draw)) for draw in range(len(samples), count)]
+        except Rejected as error:
+            raise self.no_valid_input(recipe, error) from None
+        return samples[:count]
+
+    def from_files(self) -> list[Sample]:
+        guess, samples = self.search(self.source.specs_around(0), 0)
+        first, count = samples[0], len(self.source.given)
+        size = size_of(first.inputs) + size_of(first.outputs)
+        require_memory(size * count * COPIES, f"{count} samples and their outputs", SMALLER)
+        samples = [first]
+        for index in range(1, count):
+            recipe = self.recipe(self.source.specs_around(index), guess, index)
+            try:
+                samples.append(self.attempt(Origin(recipe, index, index)))
+            except Rejected as error:
+                raise self.no_valid_input(recipe, error, index) from None
+        if self.model.twin and not any(self.changed(first, other) for other in samples[1:]):
+            samples += self.twin_of(first, count)
+        return samples
+
+    def twin_of(self, sample: Sample, draw: int) -> list[Sample]:
+        """The mildest alteration that changes the most outputs; none if the model takes none."""
+        twins = []
+        for alteration in ALTERATIONS:
+            try:
+                twin = self.attempt(replace(sample.origin, draw=draw, twin=alteration))
+            except Rejected:
+                continue
+            if is_finite(twin) or not is_finite(sample):
+                twins.append(twin)
+                if self.changed(sample, twin) == len(sample.outputs):
+                    break
+        return sorted(twins, key=lambda twin: -self.changed(sample, twin))[:1]
+
+    def search(self, specs: Specs, file_sample: int | None) -> tuple[Guess, list[Sample]]:
+        deadline = time.monotonic() + SEARCH_BUDGET_S
+        refusals: dict[Recipe, Rejected] = {}
+        for guess in guesses():
+            recipe = self.recipe(specs, guess, file_sample)
+            if recipe in refusals:
+                continue
+            try:
+                samples = self.vet(recipe, file_sample)
+            except Rejected as error:
+                refusals[recipe] = error
+            except InputError:  # too large: only the first guess is one that the user asked for
+                if not refusals:
+                    raise
+            else:
+                return self.improve(specs, guess, samples, deadline)
+            if len(refusals) >= 3 and time.monotonic() > deadline:
+                break
+        raise self.no_valid_input(*next(iter(refusals.items())), file_sample)
+
+    def improve(
+        self, specs: Specs, guess: Guess, samples: list[Sample], deadline: float
+    ) -> tuple[Guess, list[Sample]]:
+        """Look for values that give finite outputs, and different ones for different samples."""
+        best, file_sample = (guess, samples), samples[0].origin.file_sample
+        tried = {samples[0].origin.recipe}
+        others = [guess._replace(floats=floats) for floats in range(len(FLOAT_RANGES))]
+        for other in (*others, guess._replace(inverted_masks=True)):
+            if self.merit(best[1]) == (True, True) or time.monotonic() > deadline:
+                break
+            if (recipe := self.recipe(specs, other, file_sample)) not in tried:
+                tried.add(recipe)
+                try:
+                    candidate = other, self.vet(recipe, file_sample)
+                except Rejected:
+                    continue
+                best = max(best, candidate, key=lambda pair: self.merit(pair[1]))
+        return best
+
+    def merit(self, samples: list[Sample]) -> tuple[bool, bool]:
+        return all(map(is_finite, samples)), self.changed(samples[0], samples[-1]) > 0
+
+    def changed(self, one: Sample, other: Sample) -> int:
+        return len(differences(one.outputs, other.outputs, self.model.run_tolerance))
+
+    def recipe(self, specs: Specs, guess: Guess, file_sample: int | None) -> Recipe:
+        given = set() if file_sample is None else set(self.source.given[file_sample])
+        return Cook(self.model, specs, self.hints, guess).recipe(given)
+
+    def vet(self, recipe: Recipe, file_sample: int | None) -> list[Sample]:
+        size = self.source.recipe_size(recipe) * COPIES
+        require_memory(size, f"one sample ({sketch(recipe)})", "Use smaller shapes.")
+        self.slowest_s = 0.0
+        draws = range(2 if any(map(varies, recipe)) else 1)
+        samples = [self.attempt(Origin(recipe, draw, file_sample)) for draw in draws]
+        # A guessed range must hold at its top, or a later draw could fall outside a table.
+        edge = tuple(
+            replace(fill, kind="constant", values=(fill.high,))
+            if fill.kind == "uniform" and isinstance(fill.high, int) and fill.reason != "--range"
+            else fill
+            for fill in recipe
+        )
+        if edge != recipe:
+            self.attempt(Origin(edge, 0, file_sample))
+        return samples
+
+    def attempt(self, origin: Origin) -> Sample:
+        inputs = self.source.build(origin)
+        started = time.monotonic()
+        outputs = self.run(origin, inputs)
+        self.slowest_s = max(self.slowest_s, time.monotonic() - started)
+        return Sample(origin, inputs, outputs)
+
+    def no_valid_input(
+        self, recipe: Recipe, error: Rejected, file_sample: int | None = None
+    ) -> InputError:
+        if file_sample is not None:
+            return RejectedInput(
+                f"it rejects sample {file_sample} of {self.model.inputs[0].path} "
+                f"({sketch(recipe)}): {error} Correct that file, or add the inputs that it lacks."
+            )
+        if not recipe:
+            return InputError(f"it takes no input, and fails on the CPU: {error} Check the model.")
+        dynamic = [
+            spec.name
+            for spec in self.source.variants[0]
+            if spec.shape is None or not all(isinstance(dim, int) for dim in spec.shape)
+        ]
+        integers = [spec.name for spec in self.source.info.inputs if "int" in spec.dtype]
+        name = (integers or [recipe[0].name])[0]
+        flags = [f"--shape {name}=AxB" for name in dynamic[:3]]
+        flags += [f"--range {name}=LOW:HIGH", f"--constant {name}=VALUE"]
+        return InputError(
+            f"found no valid input. With {sketch(recipe)}, the runtime said: {error} "
+            f"Set {', '.join(flags)} or --input FILE."
+        )
+
+
+def guesses() -> Iterator[Guess]:
+    for rungs in (REALISTIC, TINY):
+        for integers, rung, reading in itertools.product(INTEGER_GUESSES, rungs, READINGS):
+            yield Guess(Sizing(rung, reading), integers)
+
+
+def is_finite(sample: Sample) -> bool:
+    return not any(itertools.starmap(nonfinite, sample.outputs.items()))
+
+
+def sketch(recipe: Recipe) -> str:
+    shown = [f"{fill.name} {show_shape(fill.shape)}" for fill in recipe[:4]]
+    return ", ".join(shown) + (", ..." if recipe[4:] else "")

@@ -1,0 +1,105 @@
+"""Build a model's samples from its files and its seed. Nothing here runs the model."""
+
+import math
+import zlib
+
+import numpy as np
+from msgspec.structs import replace
+
+from stress.errors import InputError
+from stress.facts import Fill, ModelInfo, Origin, Recipe
+from stress.plan import ModelPlan
+from stress.samples.draw import altered, draw_value
+from stress.samples.overrides import Specs, variants, with_shapes
+from stress.samples.recipes import CONTROL_SIZE
+from stress.tensors.conform import conform_input, conform_reference
+from stress.tensors.files import list_files, read_samples, reading
+from stress.tensors.types import Values, copied, raw_size
+from stress.units import counted
+
+
+class SampleSource:
+    def __init__(self, model: ModelPlan, info: ModelInfo, seed: int) -> None:
+        self.model, self.info = model, info
+        self.key = [seed, zlib.crc32(model.name.encode())]
+        self.variants = variants(model, info.inputs)
+        self.given = self._read_inputs() if model.inputs and info.inputs else []
+
+    def _read_inputs(self) -> list[Values]:
+        if len(self.variants) > 1:
+            raise InputError("input files bring their own shapes. Drop the list of shapes.")
+        specs = {spec.name: spec for spec in self.variants[0]}
+        entries = list_files(self.model.inputs, self.model.name, "input")
+        samples: list[Values] = []
+        for found in read_samples(entries, self.variants[0], "input"):
+            samples.append({})
+            for name, (path, content) in found.items():
+                with reading(path):
+                    samples[-1][name] = copied(conform_input(content, specs[name]))
+        for name in samples[0].keys() & {*self.model.constants, *self.model.ranges}:
+            if name not in self.model.shared_names:
+                raise InputError(f"{name!r} has both a file and --constant or --range. Keep one.")
+        return samples
+
+    def specs_around(self, file_sample: int) -> Specs:
+        """The inputs, sized to agree with the tensors that a file gives."""
+        given = self.given[file_sample]
+        shapes = {name: v.shape for name, v in given.items() if isinstance(v, np.ndarray)}
+        return with_shapes(self.variants[0], shapes, {})
+
+    def build(self, origin: Origin) -> Values:
+        given = {} if origin.file_sample is None else self.given[origin.file_sample]
+        if origin.twin:
+            largest = max(getattr(value, "size", math.inf) for value in given.values())
+            given = {
+                name: value
+                if getattr(value, "size", math.inf) <= CONTROL_SIZE < largest
+                else copied(altered(value, origin.twin))
+                for name, value in given.items()
+            }
+        drawn = {name: copied(value) for name, value in self.draw(origin).items()}
+        return {spec.name: (given | drawn)[spec.name] for spec in self.info.inputs}
+
+    def draw(self, origin: Origin) -> Values:
+        """Only the inputs that no file gives."""
+        rng = np.random.default_rng([*self.key, origin.draw])
+        return {
+            fill.name: draw_value(fill, spec, rng)
+            for fill, spec in zip(origin.recipe, self.info.inputs, strict=True)
+            if fill.kind != "file"
+        }
+
+    def recipe_size(self, recipe: Recipe) -> int:
+        pairs = zip(recipe, self.info.inputs, strict=True)
+        return sum(raw_size(spec.dtype, fill.shape) for fill, spec in pairs)
+
+    def read_references(self, outputs: list[Values]) -> list[Values]:
+        """The expected outputs for the samples that gave these. Raw files take their shapes."""
+        specs = {spec.name: spec for spec in self.info.outputs}
+        seen = []
+        for name, spec in specs.items():
+            shapes = {getattr(values[name], "shape", None) for values in outputs}
+            seen.append(replace(spec, shape=shapes.pop()) if len(shapes) == 1 else spec)
+        entries = list_files(self.model.references, self.model.name, "output")
+        found = read_samples(entries, seen, "output")
+        if len(found) != len(outputs):
+            raise InputError(
+                f"{self.model.references[0].path}: expected {counted(len(outputs), 'reference')}, "
+                f"one for each input sample, found {len(found)}. Give them in pairs."
+            )
+        references: list[Values] = []
+        for sample, actual in zip(found, outputs, strict=True):
+            references.append({})
+            for name, (path, content) in sample.items():
+                with reading(path):
+                    references[-1][name] = conform_reference(content, specs[name], actual[name])
+        return references
+
+
+def varies(fill: Fill) -> bool:
+    return fill.kind in ("normal", "uniform", "choice")
+
+
+def fresh_origin(origin: Origin, worker: int, workers: int, call: int) -> Origin:
+    """With --compare 0, what a worker's call number `call` draws. Warm-up counts backwards."""
+    return replace(origin, draw=(1 << 60) + call * workers + worker)

@@ -1,0 +1,90 @@
+"""One engine process: its pipes, its log and its end."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+
+import msgspec
+
+from stress.messages import Command, Event, Refused
+
+LOG_LINES = 2000  # enough for a stack dump of every thread
+LINE_BYTES = 2000
+COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+Inbox = SimpleQueue[tuple["EngineProcess", Event | None] | None]  # an event of None: it has ended
+
+
+class EngineProcess:
+    def __init__(self, number: int, inbox: Inbox, on_log: Callable[[str], None]) -> None:
+        self.number = number
+        self.log: deque[str] = deque(maxlen=LOG_LINES)
+        self.alive, self.busy, self.greeted = True, False, False
+        self.dismissed = False  # we asked it to end, or ended it
+        self.kill_at: float | None = None
+        # The engine finds the modules that we find, and none in the user's folder. It does no
+        # linear algebra of its own, so numpy needs no thread pool there.
+        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "stress.engine"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=os.environ | settings,
+        )
+        self.log_reader = threading.Thread(target=self.read_log, args=(on_log,), daemon=True)
+        self.log_reader.start()
+        threading.Thread(target=self.read_events, args=(inbox,), daemon=True).start()
+
+    def read_events(self, inbox: Inbox) -> None:
+        assert self.process.stdout
+        decoder = msgspec.json.Decoder(Event)
+        with self.process.stdout as lines:
+            for line in lines:
+                try:
+                    inbox.put((self, decoder.decode(line)))
+                except msgspec.DecodeError as error:
+                    if line.endswith(b"\n"):  # a crash may cut the last line short
+                        inbox.put((self, Refused(f"the engine sent {line[:80]!r}: {error}")))
+        self.process.wait()
+        self.log_reader.join(1)
+        inbox.put((self, None))
+
+    def read_log(self, on_log: Callable[[str], None]) -> None:
+        assert self.process.stderr
+        with self.process.stderr as stream:
+            for raw in iter(partial(stream.readline, LINE_BYTES), b""):
+                line = COLOURS.sub("", raw.decode(errors="replace")).rstrip()
+                self.log.append(line)
+                on_log(line)
+
+    def send(self, command: Command) -> None:
+        assert self.process.stdin
+        with suppress(OSError, ValueError):  # its end arrives as an event
+            self.process.stdin.write(msgspec.json.encode(command) + b"\n")
+            self.process.stdin.flush()
+
+    def dump_stacks(self) -> None:
+        """Have it write every thread's stack to the log."""
+        if sys.platform != "win32" and self.greeted:
+            self.process.send_signal(signal.SIGUSR1)
+            time.sleep(0.2)
+
+    def kill(self) -> None:
+        assert self.process.stdin
+        self.dismissed = True
+        self.process.kill()
+        # A process stuck inside a driver may never be reaped, and must not hold up the report.
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(2)
+        with suppress(OSError):
+            self.process.stdin.close()

@@ -1,0 +1,98 @@
+"""Read the engines' and the machine's sensors. One that cannot be read gives None."""
+
+import platform
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from stress import __version__
+from stress.machine import allowed_cpus
+from stress.results import Environment, Usage
+
+SLOW_SENSORS_S = 5.0
+UNREADABLE = (psutil.Error, OSError, AttributeError, NotImplementedError, ValueError)
+
+
+def describe_machine() -> Environment:
+    cpu = platform.machine() if platform.system() == "Linux" else platform.processor()
+    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        first = dict(re.findall(r"(?m)^([\w ]+?)\s*: (.*)$", file.read(8192).split("\n\n")[0]))
+        # Virtual machines give different generations the same name.
+        keys = ("cpu family", "model", "CPU implementer", "CPU part")
+        details = ", ".join(
+            f"{key.lower().removeprefix('cpu ')} {first[key]}" for key in keys if key in first
+        )
+        cpu = f"{first.get('model name', cpu)} ({details})"
+    system = f"{platform.system()} {platform.release()} {platform.machine()}"
+    memory = psutil.virtual_memory().total
+    return Environment({"modelstress": __version__}, system, cpu, len(allowed_cpus()), memory)
+
+
+class Sensors:
+    def __init__(self) -> None:
+        self.processes: dict[int, psutil.Process] = {}
+        self.temperature: float | None = None
+        self.clock: float | None = None
+        self.next_slow_read = 1.0
+
+    def process(self, pid: int) -> psutil.Process:
+        if pid not in self.processes:
+            process = psutil.Process(pid)
+            if psutil.WINDOWS:  # a virtual environment's python.exe only launches the real one
+                process = next(iter(process.children()), process)
+            self.processes[pid] = process
+        return self.processes[pid]
+
+    def memory(self, pid: int) -> int:
+        with suppress(*UNREADABLE):
+            return self.process(pid).memory_info().rss
+        return 0
+
+    def is_stopped(self, pid: int) -> bool:
+        with suppress(*UNREADABLE):
+            return self.process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return False
+
+    def read(self, t: float, pids: dict[int, int]) -> dict[int, Usage]:
+        if t >= self.next_slow_read:
+            self.next_slow_read = t + SLOW_SENSORS_S
+            self.temperature, self.clock = hottest(), clock_mhz()
+        figures = {}
+        for engine, pid in pids.items():
+            with suppress(*UNREADABLE), (process := self.process(pid)).oneshot():
+                files = process.num_handles() if psutil.WINDOWS else process.num_fds()  # type: ignore[attr-defined, unused-ignore]
+                if memory := process.memory_info().rss:
+                    figures[engine] = (
+                        memory + swapped(pid),
+                        process.cpu_percent(),
+                        process.num_threads(),
+                        files,
+                    )
+        ours = sum(cpu for _, cpu, _, _ in figures.values())
+        others = round(max(0.0, sum(psutil.cpu_percent(percpu=True)) - ours), 1)
+        return {
+            engine: Usage(round(t, 2), *each, others, self.temperature, self.clock)
+            for engine, each in figures.items()
+        }
+
+
+def swapped(pid: int) -> int:
+    """Leaked memory is never touched again, so it is the first to leave the resident set."""
+    with suppress(OSError):
+        if match := re.search(rb"VmSwap:\s*(\d+)", Path(f"/proc/{pid}/status").read_bytes()):
+            return int(match[1]) * 1024
+    return 0
+
+
+def hottest() -> float | None:
+    with suppress(*UNREADABLE):
+        return max(one.current for group in psutil.sensors_temperatures().values() for one in group)
+    return None
+
+
+def clock_mhz() -> float | None:
+    with suppress(*UNREADABLE):
+        return round(psutil.cpu_freq().current) or None
+    return None

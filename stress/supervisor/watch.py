@@ -1,0 +1,165 @@
+"""Tell from the beacons which call is stuck, or was in flight when an engine died."""
+
+import re
+import signal
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from stress.beacons import NO_SAMPLE, Beacon, Phase, Sighting, thread_key
+from stress.facts import Failure, FailureKind
+from stress.plan import Plan
+from stress.results import Finding
+from stress.verdict.failures import when
+
+DUMP_START = re.compile(r"(Fatal Python error|Windows fatal exception|(Current t|T)hread 0x)")
+THREAD = re.compile(r"(Current t|T)hread (0x[0-9a-f]+)")
+LOG_LINES_KEPT = 20
+
+
+class InFlight(NamedTuple):
+    model: int
+    worker: int
+    sighting: Sighting
+    seconds: float
+
+
+class Watch:
+    def __init__(self, plan: Plan, beacons: list[Beacon]) -> None:
+        self.plan, self.beacons = plan, beacons
+        self.lanes = [(m, w) for m, model in enumerate(plan.models) for w in range(model.workers)]
+        self.seen = [beacon.read() for beacon in beacons]
+        self.unchanged_s = [0.0] * len(beacons)
+
+    def look(self, awake_s: float, frozen: set[int]) -> None:
+        """`awake_s` have passed for every engine but the `frozen` ones."""
+        for row, (model, _) in enumerate(self.lanes):
+            sighting = self.beacons[row].read()
+            if sighting != self.seen[row]:
+                self.seen[row], self.unchanged_s[row] = sighting, 0.0
+            elif self.plan.engine_of(model) not in frozen:
+                self.unchanged_s[row] += awake_s
+
+    def in_flight(self, engine: int) -> list[InFlight]:
+        return [
+            InFlight(model, worker, self.seen[row], self.unchanged_s[row])
+            for row, (model, worker) in enumerate(self.lanes)
+            if self.plan.engine_of(model) == engine and self.seen[row].phase != Phase.IDLE
+        ]
+
+    def limit(self, phase: Phase) -> tuple[float, str]:
+        if phase in (Phase.LOADING, Phase.FIRST_INFERENCE):
+            return self.plan.load_timeout_s, "--load-timeout"
+        return self.plan.timeout_s, "--timeout"
+
+    def overdue(self, engine: int) -> list[InFlight]:
+        calls = self.in_flight(engine)
+        # Loading can hold the GIL, and then the other models only look stuck.
+        loading = max((c.seconds for c in calls if c.sighting.phase == Phase.LOADING), default=-9)
+        return [
+            call
+            for call in calls
+            if call.seconds >= self.limit(call.sighting.phase)[0]
+            and (call.sighting.phase == Phase.LOADING or abs(call.seconds - loading) > 0.3)
+        ]
+
+    def hang(self, call: InFlight, log: list[str], t: float) -> Finding:
+        failure = failure_of("hang", call, log, stacks(log).get(call.sighting.thread, ""), None)
+        return Finding(
+            "hang",
+            "fail",
+            self.plan.models[call.model].name,
+            f"{when(failure)} had not returned after {call.seconds:.1f} s",
+            next_step=f"If it is only slow, raise {self.limit(call.sighting.phase)[1]}.",
+            time_s=t,
+            failure=failure,
+        )
+
+    def crash(
+        self, engine: int, status: int, out_of_memory: bool, log: list[str], t: float
+    ) -> tuple[Finding, InFlight | None]:
+        calls, dumps = self.in_flight(engine), stacks(log)
+        held = [i for i in range(len(self.plan.models)) if self.plan.engine_of(i) == engine]
+        current = (THREAD.match(line) for line in log if line.startswith("Current"))
+        thread = next((thread_key(int(match[2], 16)) for match in current if match), None)
+        culprit = next((call for call in calls if call.sighting.thread == thread), None)
+        evidence = "The signal came from this model's thread."
+        if not culprit and calls and (len(held) == 1 or is_solo(calls, self.plan)):
+            culprit, evidence = calls[0], "No other model was running in the process."
+        name = signal_name(status)
+        failure = failure_of("crash", culprit, log, dumps.get(thread or 0, ""), name)
+        how = f"was killed by {name}" if name else f"exited with status {status}"
+        if out_of_memory:
+            how += " for lack of memory"
+        blamed = culprit.model if culprit else held[0] if len(held) == 1 else None
+        next_step = "Replay it under a native debugger." if culprit else ""
+        if culprit:
+            how += f" during {when(failure)}"
+        elif blamed is not None:
+            evidence = "It was between calls, in a process of its own."
+        else:
+            running = dict.fromkeys(call.model for call in calls) or held
+            how += f" while running {', '.join(self.plan.models[i].name for i in running)}"
+            evidence, next_step = "Nothing shows which model it was.", "Run with --isolate."
+        if out_of_memory:
+            next_step = "Use smaller shapes or fewer models, or look for a leak."
+        model = None if blamed is None else self.plan.models[blamed].name
+        finding = Finding(
+            "crash",
+            "fail",
+            model,
+            f"the engine {how}",
+            None,
+            evidence,
+            next_step,
+            time_s=t,
+            failure=failure,
+        )
+        return finding, culprit
+
+
+def is_solo(calls: list[InFlight], plan: Plan) -> bool:
+    """Whether these calls belong to a part of the run that has one model at a time."""
+    if len({call.model for call in calls}) > 1:
+        return False
+    alone = (Phase.CHOOSING_SAMPLES, Phase.FIRST_INFERENCE, Phase.BASELINE)
+    reloads = any(model.reload_every for model in plan.models)
+    phase = calls[0].sighting.phase
+    in_turn = phase in (Phase.LOADING, Phase.CLEAN_UP) and not reloads
+    return plan.schedule == "ordered" or phase in alone or in_turn
+
+
+def failure_of(
+    kind: FailureKind, call: InFlight | None, log: list[str], stack: str, signal_name: str | None
+) -> Failure:
+    first_dump = next((n for n, line in enumerate(log) if DUMP_START.match(line)), len(log))
+    lines = tuple(filter(None, log[:first_dump]))[-LOG_LINES_KEPT:]
+    now = datetime.now(UTC).isoformat(timespec="milliseconds")
+    stack = stack or "\n".join(log[first_dump : first_dump + 40])
+    phase, number, worker, sample = "between calls", 0, 0, NO_SAMPLE
+    if call:
+        phase, worker = call.sighting.phase.label, call.worker
+        number, sample = call.sighting.number, call.sighting.sample
+    known = None if sample == NO_SAMPLE else sample
+    return Failure(
+        kind, phase, number, worker, known, now, signal=signal_name, stack=stack, log=lines
+    )
+
+
+def stacks(log: list[str]) -> dict[int, str]:
+    """Each thread's stack, from faulthandler's dump. A native stack, if any, ends each of them."""
+    found: dict[int, list[str]] = {}
+    native: list[str] = []
+    lines: list[str] = []
+    for line in log:
+        if match := THREAD.match(line):
+            lines = found[thread_key(int(match[2], 16))] = []
+        elif "C stack trace" in line:
+            lines = native
+        elif line.startswith("  "):
+            lines.append(line.strip())
+    return {thread: "\n".join(native + lines) for thread, lines in found.items()}
+
+
+def signal_name(status: int) -> str | None:
+    known = {int(member): member.name for member in signal.Signals}
+    return known.get(-status, f"signal {-status}") if status < 0 else None

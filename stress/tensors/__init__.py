@@ -1,0 +1,1 @@
+"""Values that go into and come out of a model: types, files, comparison, quantization."""

@@ -1,0 +1,50 @@
+"""Compare by value the baselines that two runs, or two hosts, left in their folders."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from stress.facts import Difference
+from stress.plan import Tolerance
+from stress.tensors.compare import differences
+from stress.tensors.files import reading
+from stress.tensors.formats import read_npz
+from stress.tensors.types import Array, Value, Values
+
+
+def saved_differences(
+    one: Path, other: Path, count: int, tolerance: Tolerance | None
+) -> list[Difference] | None:
+    """None when the folders do not hold enough of the `count` baselines to tell."""
+    found: list[Difference] = []
+    for index in range(count):
+        files = [folder / f"{index:04}.npz" for folder in (one, other)]
+        if not all(file.is_file() for file in files):
+            return found or None
+        expected, actual = map(read_saved, files)
+        if expected.keys() != actual.keys():
+            return [Difference(", ".join(expected.keys() ^ actual.keys()), "is random in only one")]
+        found += differences(expected, actual, tolerance)
+    return found
+
+
+def read_saved(file: Path) -> Values:
+    with reading(file):
+        return {name: restored(array) for name, array in read_npz(file, None).items()}
+
+
+def restored(array: Array) -> Value:
+    """Undo what saving did to strings, sequences and maps."""
+    if array.dtype.kind != "U":
+        return array
+    with suppress(ValueError):
+        content = json.loads(array.item()) if not array.ndim else None
+        if isinstance(content, list):
+            return [
+                item if isinstance(item, dict) else restored(np.array(item)) for item in content
+            ]
+        if isinstance(content, dict):
+            return content
+    return array.astype(object)

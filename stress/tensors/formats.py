@@ -1,0 +1,100 @@
+"""One reader for each tensor file format, and the writer for the files that a run saves.
+
+A reader returns what a file holds by tensor name. A tensor with no name comes under UNNAMED.
+"""
+
+import json
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stress.errors import InputError
+from stress.facts import TensorSpec
+from stress.tensors.types import Values, require_memory, widened
+from stress.units import MB, show_bytes
+
+UNNAMED = ""
+MAX_JSON_BYTES = 256 * MB
+SMALLER = "Use fewer or smaller samples."
+
+
+def read_npy(path: Path, _: TensorSpec | None) -> dict[str, Any]:
+    # Mapping checks the header against the file's size before anything is allocated.
+    return {UNNAMED: np.array(np.lib.format.open_memmap(path, "r"))}
+
+
+def read_npz(path: Path, _: TensorSpec | None) -> dict[str, Any]:
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        require_memory(sum(member.file_size for member in members), "its arrays", SMALLER)
+        return {
+            member.filename.removesuffix(".npy"): np.lib.format.read_array(archive.open(member))
+            for member in members
+        }
+
+
+def read_json(path: Path, spec: TensorSpec | None) -> dict[str, Any]:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(f"JSON files are limited to {show_bytes(MAX_JSON_BYTES)}. Use .npz.")
+    found = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+    bare_map = spec and spec.containers[:1] == ("map",) and spec.name not in found
+    return found if isinstance(found, dict) and not bare_map else {UNNAMED: found}
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise InputError(f"{key!r} appears twice. Keep one.")
+        found[key] = value
+    return found
+
+
+def read_pb(path: Path, spec: TensorSpec | None) -> dict[str, Any]:
+    import onnx
+    from onnx import numpy_helper
+
+    kinds: dict[str, tuple[Any, Callable[[Any], Any]]] = {
+        "tensor": (onnx.TensorProto, numpy_helper.to_array),
+        "sequence": (onnx.SequenceProto, numpy_helper.to_list),
+        "map": (onnx.MapProto, numpy_helper.to_dict),
+        "optional": (onnx.OptionalProto, numpy_helper.to_optional),
+    }
+    message, convert = kinds[spec.containers[0] if spec and spec.containers else "tensor"]
+    proto = message.FromString(path.read_bytes())
+    if getattr(proto, "external_data", None):
+        raise InputError("its data lies in another file. Save the tensor with its data inside.")
+    return {proto.name: convert(proto)}
+
+
+READERS = {".npy": read_npy, ".npz": read_npz, ".json": read_json, ".pb": read_pb}
+# Any other file is raw. These would be misread if their size happened to fit.
+NOT_TENSORS = (
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".bmp",
+    ".wav",
+    ".pkl",
+    ".pt",
+    ".onnx",
+)
+
+
+def write_npz(path: Path, values: Values) -> None:
+    """Save values so that numpy.load opens them without pickle, and so does --input."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, value in values.items():
+            if isinstance(value, np.ndarray):
+                array = value.astype(str) if value.dtype.hasobject else widened(value)
+            else:
+                array = np.array(json.dumps(value, default=lambda item: widened(item).tolist()))
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

@@ -1,0 +1,1 @@
+"""Pure rules that turn measurements into findings and a verdict."""

@@ -1,0 +1,67 @@
+"""Word the calls that went wrong as findings."""
+
+from stress.facts import Evidence, Failure, largest
+from stress.results import Finding
+from stress.units import counted
+from stress.verdict.causes import explain, tolerance_flags
+
+
+def when(failure: Failure) -> str:
+    if failure.phase == "inference":
+        return f"inference {failure.inference:,}"
+    if failure.phase in ("warm-up", "baseline"):
+        return f"{failure.phase} call {failure.inference:,}"
+    return failure.phase
+
+
+def what_differs(failure: Failure) -> str:
+    first = failure.differences[0]
+    extent = f" ({first.differing:,} of {first.size:,} elements)" if first.size else ""
+    return f"{when(failure)}, output {first.output!r}: {first.summary}{extent}"
+
+
+def wrong_output(
+    model: str, failures: list[Failure], count: int, time_s: float, seen: Evidence | None
+) -> Finding:
+    """One finding for all of a model's failures of one kind."""
+    first = failures[0]
+    count = max(count, len(failures))
+    cause, evidence = None, ""
+    if first.kind == "mismatch":
+        message = (
+            f"{counted(count, 'mismatch')}{', the first' * (count > 1)} at {what_differs(first)}"
+        )
+        cause, evidence, next_step = explain(seen)
+    elif first.kind == "reference":
+        message = f"sample {first.sample} misses its reference at {what_differs(first)}"
+        next_step = "No tolerance would pass. Check that the reference belongs to this input."
+        found = [difference for failure in failures for difference in failure.differences]
+        atol = largest(difference.atol_needed for difference in found)
+        rtol = largest(difference.rtol_needed for difference in found)
+        if flags := tolerance_flags(atol, rtol, "--ref-"):
+            message += f". The smallest tolerance that would pass is {flags}"
+            next_step = "If that much is acceptable, give it. If not, the outputs are wrong."
+    else:
+        message = f"NaN or infinity at {what_differs(first)}"
+        evidence = "Neither a CPU session nor a reference has it for this sample."
+        next_step = "Look for overflow in reduced precision, or for memory that was never set."
+    return Finding(
+        first.kind, "fail", model, message, cause, evidence, next_step, count, time_s, failure=first
+    )
+
+
+def runtime_error(
+    model: str, text: str, count: int, time_s: float, first: Failure | None, gave_up: bool
+) -> Finding:
+    place = f"{', the first' * (count > 1)} at {when(first)}" if first else ""
+    return Finding(
+        "error",
+        "fail",
+        model,
+        f"{counted(count, 'error')}{place}: {text}",
+        evidence="It kept failing, so the model was given up." if gave_up else "",
+        next_step="A CPU session accepted the same input. Run with -v for the runtime's log.",
+        count=count,
+        time_s=time_s,
+        failure=first,
+    )

@@ -1,0 +1,149 @@
+"""Leaks and slowdowns, judged over a stretch of time in which the load did not change."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean, median
+
+from msgspec import Struct
+
+from stress.plan import Plan
+from stress.results import Finding, ModelReport, Usage
+from stress.units import figure, show_bytes, show_ms
+
+LEAK_MIN_S = 5.0
+DRIFT_MIN_S = 2.0
+MIN_INFERENCES = 30
+SEGMENTS = 5
+HANDLE_LIMIT = 16  # threads or open files
+TIME_SLICE_MS = 1.0  # other programs lengthen the median call only if calls last about this long
+
+
+class Pace(Struct, frozen=True):
+    t: float
+    p50_ms: float
+    mean_ms: float
+
+
+class Load(Struct, frozen=True):
+    """What one engine did during a stretch."""
+
+    models: tuple[str, ...]
+    seconds: float
+    inferences: int
+    reloads: int
+    usage: Sequence[Usage]
+
+
+def between(points: Sequence[tuple[float, float]], start: float, end: float) -> list[float]:
+    """The values in a part of the whole time, given as fractions of it."""
+    first, span = points[0][0], points[-1][0] - points[0][0]
+    return [value for t, value in points if start * span <= t - first <= end * span]
+
+
+def growth(points: Sequence[tuple[float, float]], least: float) -> float | None:
+    """The rise per second, if it adds up to `least` and goes on to the end."""
+    span = points[-1][0] - points[0][0]
+    # The start is left out as warm-up. A long run gets a second look, for a leak that began late.
+    for share in (0.7, 0.25) if span >= 60 else (0.7,):
+        edges = [1 - share + share * k / SEGMENTS for k in range(SEGMENTS + 1)]
+        segments = [between(points, start, end + 1e-9) for start, end in pairwise(edges)]
+        if not all(segments):
+            continue
+        levels = list(map(median, segments))
+        rise = levels[-1] - levels[0]
+        step = rise / (SEGMENTS - 1)
+        if rise < least or min(b - a for a, b in pairwise(levels)) < step / 4:
+            continue
+        # Fast growth is smooth enough to show whether it stopped within the last segment.
+        last = segments[-1]
+        if step > 8 * least and len(last) > 1 and last[-1] - last[len(last) // 2 - 1] < step / 20:
+            continue
+        return rise / (span * share * (SEGMENTS - 1) / SEGMENTS)
+    return None
+
+
+def can_judge_leaks(load: Load) -> bool:
+    enough = load.inferences >= MIN_INFERENCES and len(load.usage) >= 2 * SEGMENTS
+    return enough and load.seconds >= LEAK_MIN_S - 0.1
+
+
+def leaks(load: Load, plan: Plan) -> dict[str, Finding]:
+    found = {}
+    for field, what, least in (
+        ("memory_bytes", "memory", plan.leak_limit),
+        ("gpu_memory_bytes", "GPU memory", 8 * plan.leak_limit),
+        ("threads", "the number of threads", HANDLE_LIMIT),
+        ("open_files", "the number of open files", HANDLE_LIMIT),
+    ):
+        points = [(u.t, value) for u in load.usage if (value := getattr(u, field)) is not None]
+        if points and (rate := growth(points, least)):
+            found[field] = leak_finding(load, what, field.endswith("bytes"), rate)
+    return found
+
+
+def leak_finding(load: Load, what: str, in_bytes: bool, per_second: float) -> Finding:
+    show, unit = (show_bytes, "bytes_") if in_bytes else (figure, "")
+    rates = {"hour": per_second * 3600, "inference": per_second * load.seconds / load.inferences}
+    if load.reloads:
+        rates["reload"] = per_second * load.seconds / load.reloads
+    alone = len(load.models) == 1
+    return Finding(
+        "leak",
+        "fail",
+        load.models[0] if alone else None,
+        f"{what} grows by " + ", ".join(f"{show(rate)} per {per}" for per, rate in rates.items()),
+        evidence=f"It rose steadily up to the end of {load.seconds:.0f} s of constant load"
+        + ("." if alone else f" from {', '.join(load.models)}."),
+        next_step="Run for longer to see if it levels off, then use a heap profiler."
+        if alone
+        else "Run with --isolate to see which model leaks.",
+        time_s=load.usage[-1].t,
+        figures={f"{unit}per_{per}": rate for per, rate in rates.items()},
+    )
+
+
+def can_judge_drift(paces: Sequence[Pace]) -> bool:
+    return len(paces) >= 7 and paces[-1].t - paces[0].t >= DRIFT_MIN_S - 0.6
+
+
+def slowdown(
+    model: str, paces: Sequence[Pace], usage: Sequence[Usage], plan: Plan
+) -> Finding | None:
+    medians = [(pace.t, pace.p50_ms) for pace in paces]
+    means = [(pace.t, pace.mean_ms) for pace in paces]
+    early, late = between(medians, 0, 0.25), between(medians, 0.75, 1)
+    ratio = median(late) / median(early)
+    # Where samples differ in cost the median can jump between them; the mean cannot.
+    if fmean(between(means, 0.75, 1)) / fmean(between(means, 0, 0.25)) < min(ratio, 3) ** 0.5:
+        return None
+    overlap = sum(value <= median(early) * 1.1 for value in late) / len(late)
+    if ratio < plan.slowdown_fail and (ratio < plan.slowdown_warn or overlap > 0.1):
+        return None
+    others = [(u.t, u.other_cpu_percent) for u in usage] or [(0.0, 0.0)]
+    crowding = median(between(others, 0.75, 1)) - median(between(others, 0, 0.25))
+    crowded = crowding > 50 and median(late) > TIME_SLICE_MS
+    return Finding(
+        "slowdown",
+        "fail" if ratio >= plan.slowdown_fail and not crowded else "warn",
+        model,
+        f"median service time rose {ratio:.1f} times, from {show_ms(median(early))} in the first "
+        f"quarter to {show_ms(median(late))} in the last",
+        evidence="Other programs took more CPU meanwhile, so the load was not constant."
+        if crowded
+        else "The same models ran throughout.",
+        next_step="Check temperature, clocks and other programs; then try --reload-every.",
+        time_s=paces[-1].t,
+        figures={"ratio": ratio},
+    )
+
+
+def too_short(models: Sequence[ModelReport]) -> str | None:
+    measured = [model for model in models if model.seconds]
+    parts = []
+    for kind, seconds in (("leak", LEAK_MIN_S), ("slowdown", DRIFT_MIN_S)):
+        if missed := [model.name for model in measured if kind not in model.trends_judged]:
+            scope = f" in {', '.join(missed)}" if len(missed) < len(measured) else ""
+            parts.append(f"{kind}s{scope} (needs {seconds:.0f} s)")
+    if not parts:
+        return None
+    return f"The load was constant for too short a time to judge {' or '.join(parts)}."

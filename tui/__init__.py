@@ -1,0 +1,1 @@
+"""The live dashboard. It draws snapshots and measures nothing."""

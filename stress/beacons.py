@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
-PHASE, NUMBER, SAMPLE, THREAD, SERIAL = range(5)
+PHASE, NUMBER, SAMPLE, THREAD, SYSTEM_THREAD, SERIAL = range(6)
 ROW_BYTES = 64  # a cache line each, so that workers do not slow each other
 NO_SAMPLE = -1
 
@@ -36,6 +36,7 @@ class Sighting(NamedTuple):
     number: int
     sample: int
     thread: int
+    system_thread: int
     serial: int
 
 
@@ -46,6 +47,7 @@ class Beacon:
     def claim(self) -> None:
         """Name the calling thread, so that a crash in it can be traced to this worker."""
         self.cells[THREAD] = thread_key(threading.get_ident())
+        self.cells[SYSTEM_THREAD] = threading.get_native_id()
 
     @contextmanager
     def showing(self, phase: Phase, number: int = 0, sample: int = NO_SAMPLE) -> Iterator[None]:
@@ -60,8 +62,8 @@ class Beacon:
             cells[PHASE], cells[NUMBER], cells[SAMPLE] = before
 
     def read(self) -> Sighting:
-        phase, number, sample, thread, serial = self.cells[:5].tolist()
-        return Sighting(Phase(phase), number, sample, thread, serial)
+        phase, *rest = self.cells[: SERIAL + 1].tolist()
+        return Sighting(Phase(phase), *rest)
 
 
 def thread_key(ident: int) -> int:

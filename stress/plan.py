@@ -239,6 +239,6 @@ def one_by_one(actions: tuple[Action, ...], models: tuple[int, ...]) -> tuple[St
     return tuple(Step(action, (model,)) for model in models for action in actions)
 
 
-def safe_file_name(name: str) -> str:
-    safe = re.sub(r"[^\w.-]|^\.", "_", name)[:48]
+def safe_file_name(name: str, longest: int = 48) -> str:
+    safe = re.sub(r"[^\w.-]|^\.", "_", name)[:longest]
     return safe if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"

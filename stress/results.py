@@ -199,6 +199,7 @@ class Report(Struct, frozen=True):
     environment: Environment
     plan: Plan
     folder: str | None = None
+    stopped_by: int | None = None  # a signal's number
     requirements: tuple[RequirementResult, ...] = ()
     notes: tuple[str, ...] = ()
     memory: Memory = Memory()

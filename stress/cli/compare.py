@@ -47,13 +47,13 @@ def main(arguments: Sequence[str]) -> int:
         tolerance = given or words.plan_of(b, new.name).run_tolerance
         found.append(changes.speed(old, new, args.max_slowdown / 100))
         found.append(changes.memory(old, new, args.max_memory_growth / 100))
-        found.append(outputs(old, new, [file.parent for file in files], tolerance))
+        found.append(outputs(old, new, [*map(baselines, files, (a, b), (old, new))], tolerance))
     rows = [*filter(None, found), *changes.findings(a, b)]
     sides = [
         (side, f"{r.folder}: {r.verdict}, {words.versions(r.environment)}")
         for side, r in (("A", a), ("B", b))
     ]
-    cells = [[*row[:4], text(row.judgement, "bold red" * row.worse)] for row in rows]
+    cells = [[*map(text, row[:4]), text(row.judgement, "bold red" * row.worse)] for row in rows]
     show(labelled(sides), "", table(("model", "", "A", "B", "change"), cells, left=5), "")
     if reasons := list(dict.fromkeys(changes.obstacles(a, b))):
         show(text("NOT COMPARABLE", "bold yellow") + text(f": {'; '.join(reasons)}."))
@@ -63,6 +63,14 @@ def main(arguments: Sequence[str]) -> int:
         return 1
     show(text("NO WORSE", "bold green") + text(": nothing got worse by more than is allowed."))
     return 0
+
+
+def baselines(file: Path, report: Report, model: ModelReport) -> Path:
+    """A cluster keeps one copy for all the hosts that agree."""
+    digest = model.session and model.session.baseline_sha256
+    same = (m for m in report.models if m.session and m.session.baseline_sha256 == digest)
+    folders = [file.parent / "baselines" / safe_file_name(m.label) for m in (model, *same)]
+    return next(filter(Path.is_dir, folders), folders[0])
 
 
 def outputs(
@@ -79,8 +87,7 @@ def outputs(
         return change("not compared")
     if old.session.baseline_sha256 == new.session.baseline_sha256:
         return change("the same, bit for bit")
-    one, other = (folder / "baselines" / safe_file_name(old.label) for folder in folders)
-    found = saved_differences(one, other, old.samples.count, tolerance)
+    found = saved_differences(folders[0], folders[1], old.samples.count, tolerance)
     if found is None:
         return change("DIFFERENT, and too large to be kept for a comparison by value", True)
     if not found:

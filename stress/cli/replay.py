@@ -125,7 +125,7 @@ def model_of(bundle: Bundle, folder: Path, given: str | None) -> ModelPlan:
 
 
 def holds_here(bundle: Bundle) -> bool:
-    """Whether the saved output is what this machine should give. Another CPU may round otherwise."""
+    """Whether this machine should give the saved output. Another CPU may round otherwise."""
     if bundle.failure.kind == "reference":
         return True
     same_cpu = describe_machine().cpu == bundle.environment.cpu

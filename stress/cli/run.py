@@ -108,7 +108,8 @@ def run_plan(plan: Plan, args: argparse.Namespace, dashboard: Viewer) -> int:
     if args.metrics:
         from stress.report.metrics import serve_metrics
 
-        serve_metrics(*args.metrics, lambda: runs[0].snapshot() if runs else None)
+        host, port = args.metrics
+        serve_metrics(host, port, lambda: runs[0].snapshot() if runs else None)
     if args.cluster:
         from stress.cluster.connect import connect
         from stress.cluster.controller import Controller

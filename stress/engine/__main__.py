@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 
+from stress.engine import native_stack
+
 PR_SET_PDEATHSIG = 1
 
 
@@ -20,9 +22,10 @@ def main() -> None:
     # Whatever native code prints goes to the log, and cannot garble the events.
     events = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    native_stack.install()
     faulthandler.enable()
     if sys.platform != "win32":
-        faulthandler.register(signal.SIGUSR1)
+        faulthandler.register(signal.SIGUSR1, chain=bool(native_stack.handlers))
 
     from stress.engine.server import serve
 

@@ -12,7 +12,7 @@ from stress.runtime.session import Session
 from stress.tensors.compare import LARGE, difference, memcmp, same_bits, size_of
 from stress.tensors.poison import poison_for
 from stress.tensors.quantize import dequantized, quantize
-from stress.tensors.types import ALIGNMENT, Value, Values, aligned_buffer
+from stress.tensors.types import ALIGNMENT, Value, Values, aligned_buffer, shapes_of
 from stress.units import KB
 
 ALWAYS_POISONED = 8 * KB  # up to here, poisoning costs too little to be worth skipping
@@ -75,7 +75,7 @@ def bound_calls(
     baselines = checker.baselines
     sharing: dict[object, list[int]] = {}
     for sample in samples:
-        sharing.setdefault(tuple(map(np.shape, baselines[sample].values())), []).append(sample)
+        sharing.setdefault(shapes_of(baselines[sample]), []).append(sample)
     calls = {}
     for group in sharing.values():
         buffer = OutputBuffer(baselines[group[0]])

@@ -130,7 +130,7 @@ class Lane:
             self.work(1, until)
             if self.number > before:
                 self.tally.queued.append(max(self.ended - due, self.tally.service[-1]))
-        if self.state == "gave up" or self.tally.urgent:
+        if self.tally.urgent:
             self.report()
         return 0
 
@@ -169,7 +169,7 @@ class Lane:
         except Exception as error:
             place = self.place(self.number + 1, self.samples[0])
             self.count_error(place, f"cannot reload: {error_text(error)}")
-            self.state = "gave up"
+            self.state, self.tally.urgent = "gave up", True
             return False
         self.tally.unloads.append(unload_ns)
         self.tally.loads.append(load_ns)
@@ -205,7 +205,7 @@ class Lane:
         self.errors_in_a_row = self.errors_in_a_row + 1 if in_a_row else 1
         self.last_error = place.number
         if self.errors_in_a_row >= GIVE_UP_AFTER:
-            self.state = "gave up"
+            self.state, self.tally.urgent = "gave up", True
         self.count_error(place, text)
 
     def count_error(self, place: Place, text: str) -> None:

@@ -75,6 +75,11 @@ class Model:
         self.settings = Settings(provider, threads, spin, bool(plan.shmsize), plan.verbose)
         self.prepared = prepare(self.context, self.index, provider, self.beacons[0])
         release_freed_memory()
+        if plan.save_samples and not plan.measures:  # for a cluster's hosts to run
+            inputs = self.prepared.samples if plan.compare else self.prepared.source.given
+            save_samples(
+                Path(plan.save_samples, self.plan.folder_name), inputs, self.prepared.references
+            )
 
     def load(self) -> None:
         apart = self.plan.reload_every or self.settings.provider in ONE_RUN_AT_A_TIME
@@ -103,12 +108,13 @@ class Model:
         self.context.send(Interval(self.index, 0, None, failures=failures, errors=errors))
         if not (checker := self.checker):
             return
-        if plan.save_samples:
-            save_samples(Path(plan.save_samples), checker, plan.compare)
         compared = [
             {name: value for name, value in baseline.items() if name not in checker.excused}
             for baseline in checker.baselines
         ]
+        if plan.save_samples:
+            folder = Path(plan.save_samples, self.plan.folder_name)
+            save_samples(folder, self.prepared.samples, compared if plan.compare else [])
         if self.context.folder and plan.compare:
             save_baselines(self.context.folder / "baselines" / self.plan.folder_name, compared)
         info = SessionInfo(

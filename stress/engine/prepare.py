@@ -29,7 +29,7 @@ from stress.samples.source import SampleSource, varies
 from stress.tensors.compare import digest, nonfinite, same_bits
 from stress.tensors.poison import poison_for
 from stress.tensors.quantize import dequantized
-from stress.tensors.types import Values, copied
+from stress.tensors.types import Values, copied, shapes_of
 from stress.units import GB, MB
 
 
@@ -150,7 +150,8 @@ def open_or_refuse(model: ModelPlan, settings: Settings, ir_version: int = 0) ->
     elif settings.shared_arena and "alloc" in cause.lower():
         remedy = "Raise --shmsize."
     raise InputError(
-        f"{model.path}: ONNX Runtime {ort.__version__} cannot load it: {cause.rstrip('.')}. {remedy}"
+        f"{model.path}: ONNX Runtime {ort.__version__} cannot load it: "
+        f"{cause.rstrip('.')}. {remedy}"
     )
 
 
@@ -187,6 +188,8 @@ def references_for(source: SampleSource, samples: list[Sample]) -> list[Values]:
     if not source.info.inputs:  # a test case may hold several data sets for a model like this
         outputs = outputs[:1]
     references = source.read_references(outputs)
+    if not any(references) and not source.info.random_operators:
+        raise InputError(f"{model.references[0].path}: it holds no tensor. Check the file.")
     return references + [{} for _ in samples[len(references) :]]
 
 
@@ -200,7 +203,7 @@ def writes_in_place(session: Session, samples: list[Sample]) -> bool:
     for _, inputs, outputs in samples:
         if not all(map(can_bind, (*inputs.values(), *outputs.values()))):
             return False
-        given, got = (tuple(np.shape(v) for v in values.values()) for values in (inputs, outputs))
+        given, got = (shapes_of(values) for values in (inputs, outputs))
         if layouts.setdefault(given, got) != got:
             return False
     poison = {name: poison_for(np.asarray(value)) for name, value in samples[0].outputs.items()}
@@ -221,6 +224,6 @@ def summarize(prepared: Prepared, outputs: Values) -> SampleInfo:
         twin=any(origin.twin for origin in origins),
         references=sum(map(bool, prepared.references)),
         recipes=tuple(dict.fromkeys(origin.recipe for origin in origins))[:16],
-        output_shapes=tuple(getattr(value, "shape", None) for value in outputs.values()),
+        output_shapes=shapes_of(outputs),
         sha256=digest(prepared.samples),
     )

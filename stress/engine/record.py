@@ -3,7 +3,6 @@
 from contextlib import suppress
 from pathlib import Path
 
-from stress.engine.checker import Checker
 from stress.errors import accessing
 from stress.tensors.compare import size_of
 from stress.tensors.formats import write_npz
@@ -14,17 +13,12 @@ KEPT_BASELINES = 32
 KEPT_BYTES = 32 * MB
 
 
-def save_samples(root: Path, checker: Checker, with_outputs: bool) -> None:
+def save_samples(folder: Path, inputs: list[Values], outputs: list[Values]) -> None:
     """Write a folder that --input and --reference take as it is."""
-    folder, prepared = root / checker.model.folder_name, checker.prepared
     with accessing(folder):
-        for index, (inputs, baseline) in enumerate(
-            zip(prepared.samples, checker.baselines, strict=True)
-        ):
-            write_npz(folder / "inputs" / f"{index:04}.npz", inputs)
-            if with_outputs:
-                outputs = {n: value for n, value in baseline.items() if n not in checker.excused}
-                write_npz(folder / "outputs" / f"{index:04}.npz", outputs)
+        for side, samples in (("inputs", inputs), ("outputs", outputs)):
+            for index, values in enumerate(samples):
+                write_npz(folder / side / f"{index:04}.npz", values)
 
 
 def save_baselines(folder: Path, baselines: list[Values]) -> None:

@@ -14,6 +14,7 @@ from stress.engine.failures import Place
 from stress.engine.model import Model
 from stress.facts import Evidence, Trial
 from stress.machine import CAN_PIN
+from stress.messages import Explained
 from stress.runtime.session import Session
 from stress.tensors.compare import differences
 from stress.tensors.poison import is_unwritten
@@ -34,6 +35,7 @@ def first_look(model: Model, place: Place, actual: Values) -> None:
     )
     retry = next(answers(model, model.session_of(place.worker), place))
     model.failures.note(retry_right=retry == RIGHT)
+    model.context.send(Explained(model.index, model.failures.evidence))
 
 
 def gather_evidence(model: Model) -> Evidence:

@@ -101,9 +101,9 @@ def table_sizes(graph: Graph, uses: list[tuple[Node, int]], shifts: int = 2) -> 
         elif (node.op, position) == ("OneHot", 0):
             sizes += map(int, graph.small_constant(node.inputs[1]))
         elif node.op == "Add" and shifts:  # an offset into the table leaves less of it
-            if offsets := graph.small_constant(node.inputs[1 - position]):
-                later = list(graph.follow(list(node.outputs), carries_values))
-                sizes += (n - int(max(offsets)) for n in table_sizes(graph, later, shifts - 1))
+            offsets = graph.small_constant(node.inputs[1 - position])
+            later = list(graph.follow(list(node.outputs), carries_values)) if offsets else []
+            sizes += (n - int(max(offsets)) for n in table_sizes(graph, later, shifts - 1))
     return [size for size in sizes if size is not None]
 
 

@@ -33,7 +33,7 @@ def summary(report: Report) -> Iterator[RenderableType]:
         ("model", *words.COLUMNS), (r for m in (*rows, *report.combined) for r in model_rows(m))
     )
     if not report.hosts:
-        yield f"\nmemory: {words.memory(report.memory)}"
+        yield text(f"\nmemory: {words.memory(report.memory)}")
     if report.requirements:
         yield ""
         yield requirements(report)
@@ -91,7 +91,8 @@ def finding_lines(report: Report, finding: Finding) -> Iterator[RenderableType]:
     yield finding_line(finding)
     for label, content in words.explanation(report, finding):
         shown = content.replace("\n", "\n" + " " * 11)
-        yield Text.assemble(text(f"  {label:<9}", "dim"), text(shown))
+        line = Text.assemble(text(f"  {label:<9}", "dim"), text(shown))
+        yield line.plain if label == "replay" else line
 
 
 def progress_line(snapshot: Snapshot) -> str:

@@ -44,7 +44,7 @@ def labelled(lines: Iterable[tuple[str, str]], indent: int = 0) -> Table:
 
 
 def show(*parts: RenderableType, error: bool = False) -> None:
-    """Print tables fitted to the width, and lines whole, so that paths can be copied."""
+    """Plain strings are never wrapped, so that paths can be copied. Nor, in a log, is Text."""
     stream = sys.stderr if error else sys.stdout
     if not isinstance(stream, TextIOWrapper):  # closed before we started
         return
@@ -53,7 +53,7 @@ def show(*parts: RenderableType, error: bool = False) -> None:
         stream.reconfigure(errors="backslashreplace")
         with console.capture() as capture:
             for part in parts:
-                is_line = isinstance(part, str | Text)
+                is_line = isinstance(part, str) or (isinstance(part, Text) and not stream.isatty())
                 console.print(text(part) if isinstance(part, str) else part, soft_wrap=is_line)
         stream.write("".join(line.rstrip() + "\n" for line in capture.get().splitlines()))
         stream.flush()

@@ -42,7 +42,7 @@ def variant(model: ModelPlan, specs: Specs, turn: int) -> Specs:
     sized = with_shapes(specs, shapes, dims)
     if model.batch is None:
         return sized
-    batched = tuple(with_batch(spec, model.batch) for spec in sized)
+    batched = tuple(with_batch(spec, batch_axis(spec, sized), model.batch) for spec in sized)
     leading = {spec.shape[0] for spec in sized if spec.shape}
     if batched == sized and model.batch != 1 and leading != {model.batch}:
         found = ", ".join(f"{spec.name} {show_shape(spec.shape)}" for spec in sized)
@@ -80,20 +80,25 @@ def named_sizes(specs: Specs, shapes: list[tuple[Dim, ...] | None]) -> dict[str,
     }
 
 
-def with_batch(spec: TensorSpec, batch: int) -> TensorSpec:
-    axis = batch_axis(spec)
+def with_batch(spec: TensorSpec, axis: int | None, batch: int) -> TensorSpec:
     if axis is None or spec.shape is None:
         return spec
     return replace(spec, shape=(*spec.shape[:axis], batch, *spec.shape[axis + 1 :]))
 
 
-def batch_axis(spec: TensorSpec) -> int | None:
+def batch_axis(spec: TensorSpec, specs: Specs) -> int | None:
     """The dynamic dimension that is called a batch, or else leads and is not called a length."""
     labels = [dim.lower() if isinstance(dim, str) else "" for dim in spec.shape or ()]
     for axis, label in enumerate(labels):
         if "batch" in label:
             return axis
-    if not spec.shape or isinstance(spec.shape[0], int):
+    if not spec.shape:
         return None
+    if isinstance(spec.shape[0], int):
+        # Recurrent state is layers x batch x width, and must follow the first input's batch.
+        is_state = [isinstance(dim, int) for dim in spec.shape] == [True, False, True]
+        follows = spec.name != specs[0].name and batch_axis(specs[0], specs) is not None
+        shared = spec.shape[1] is not None and spec.shape[1] in (specs[0].shape or ())
+        return 1 if is_state and follows and not shared else None
     is_length = any(word in labels[0] for word in ("seq", "time", "len", "frame", "height"))
     return None if is_length or labels[0] in ("t", "h") else 0

@@ -57,7 +57,7 @@ def open_size(spec: TensorSpec, axis: int, specs: Specs, hints: Hints, sizing: S
     rung, leads = sizing.rung, spec is specs[0]
     if fixed := hints.fixed_axes.get(axis) or hints.fixed_axes.get(axis - rank):
         return fixed
-    if axis == batch_axis(spec) and (rank > 1 or "batch" in label or is_length(spec, hints)):
+    if axis == batch_axis(spec, specs) and (rank > 1 or "batch" in label or is_length(spec, hints)):
         return 1
     if is_cache(spec) and "encoder" not in label:
         return 0 if sizing.reading == OTHERS_ARE_ONE else max(1, LENGTHS[rung] // 4)
@@ -107,7 +107,9 @@ def cached_tokens(specs: Specs, shapes: dict[str, Shape]) -> int:
         if shape := shapes.get(spec.name):
             dims = spec.shape or ()
             dynamic = [
-                a for a, d in enumerate(dims) if not isinstance(d, int) and a != batch_axis(spec)
+                a
+                for a, d in enumerate(dims)
+                if not isinstance(d, int) and a != batch_axis(spec, specs)
             ]
             return shape[dynamic[-1] if dynamic else -2]
     return 0

@@ -36,6 +36,8 @@ class SampleSource:
             for name, (path, content) in found.items():
                 with reading(path):
                     samples[-1][name] = copied(conform_input(content, specs[name]))
+        if not all(samples):
+            raise InputError(f"{self.model.inputs[0].path}: a file holds no tensor. Remove it.")
         for name in samples[0].keys() & {*self.model.constants, *self.model.ranges}:
             if name not in self.model.shared_names:
                 raise InputError(f"{name!r} has both a file and --constant or --range. Keep one.")

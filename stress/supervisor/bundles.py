@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stress.beacons import Phase
 from stress.errors import InputError
-from stress.facts import Failure
+from stress.facts import Failure, ModelInfo
 from stress.results import SCHEMA, Bundle
 from stress.supervisor.account import Account
 from stress.supervisor.folder import RunFolder
@@ -30,7 +30,7 @@ def write_bundle(folder: RunFolder, ledger: Ledger, account: Account, failure: F
         failure,
         cause,
         evidence,
-        copy_model(account, folder.path / failure.bundle),
+        copy_model(Path(account.plan.path), account.info, folder.path / failure.bundle),
         account.info.sha256 if account.info else None,
         account.session.intra_threads if account.session else None,
         ledger.plan.seed,
@@ -40,8 +40,7 @@ def write_bundle(folder: RunFolder, ledger: Ledger, account: Account, failure: F
     folder.write(f"{failure.bundle}/failure.json", msgspec.json.format(msgspec.json.encode(bundle)))
 
 
-def copy_model(account: Account, bundle: Path) -> str | None:
-    model, info = Path(account.plan.path), account.info
+def copy_model(model: Path, info: ModelInfo | None, bundle: Path) -> str | None:
     with suppress(OSError):
         if (info.size if info else model.stat().st_size) > COPIED_MODEL_LIMIT:
             return None

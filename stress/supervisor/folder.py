@@ -20,6 +20,7 @@ RUNS = Path("modelstress-runs")
 OWN_FILES = ("report.json", "report.html", "junit.xml", "intervals.jsonl", "failures", "baselines")
 CHECKPOINT_S = 5.0
 EVERY_SECOND_FOR_S = 3600
+MOST_ROWS = 64  # in a line; a larger cluster gets one for each model over all hosts
 LOG_LIMIT = 4 * MB
 RESERVE = 1 * MB
 
@@ -140,7 +141,10 @@ def new_folder() -> Path:
 def interval_line(snapshot: Snapshot, since_s: float) -> dict[str, object]:
     """Counts since the start, and speeds since the last line."""
     models = []
-    for model, recent in zip(snapshot.report.models, snapshot.recent, strict=True):
+    rows = list(zip(snapshot.report.models, snapshot.recent, strict=True))
+    if snapshot.report.combined and len(rows) > MOST_ROWS:
+        rows = [(model, ()) for model in snapshot.report.combined]
+    for model, recent in rows:
         line: dict[str, object] = {"name": model.name} | (
             {"host": model.host} if model.host else {}
         )

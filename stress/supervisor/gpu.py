@@ -52,7 +52,8 @@ class Gpus:
         for index in range(len(self.devices)):
             computing = self.ask(nvml.nvmlDeviceGetComputeRunningProcesses, index) or []
             drawing = self.ask(nvml.nvmlDeviceGetGraphicsRunningProcesses, index) or []
-            held |= {index: p.usedGpuMemory or 0 for p in (*drawing, *computing) if p.pid == pid}
+            if sizes := [p.usedGpuMemory or 0 for p in (*drawing, *computing) if p.pid == pid]:
+                held[index] = max(sizes)
         self.used.update(held)
         # In a container the driver may know the process by another number.
         watched = held or range(len(self.devices))

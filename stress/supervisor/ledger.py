@@ -137,6 +137,7 @@ class Ledger:
             environment=self.environment,
             plan=plan,
             folder=self.folder,
+            stopped_by=self.ending.signal,
             requirements=tuple(requirements),
             notes=tuple(notes),
             memory=self.memory,

@@ -19,6 +19,10 @@ from stress.messages import Command, Event, Refused
 
 LOG_LINES = 2000  # enough for a stack dump of every thread
 LINE_BYTES = 2000
+DYING_S = 2.0
+FATAL_SIGNALS = {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS"}
+FATAL_SIGNALS |= {"Illegal instruction": "SIGILL", "Floating point exception": "SIGFPE"}
+FATAL_SIGNALS |= {"Floating-point exception": "SIGFPE"}
 COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 Inbox = SimpleQueue[tuple["EngineProcess", Event | None] | None]  # an event of None: it has ended
@@ -31,6 +35,7 @@ class EngineProcess:
         self.alive, self.busy, self.greeted = True, False, False
         self.dismissed = False  # we asked it to end, or ended it
         self.kill_at: float | None = None
+        self.fatal_signal: str | None = None
         # The engine finds the modules that we find, and none in the user's folder. It does no
         # linear algebra of its own, so numpy needs no thread pool there.
         settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
@@ -66,6 +71,18 @@ class EngineProcess:
                 line = COLOURS.sub("", raw.decode(errors="replace")).rstrip()
                 self.log.append(line)
                 on_log(line)
+                if fatal := FATAL_SIGNALS.get(line.removeprefix("Fatal Python error: ")):
+                    # Logging its native stack can deadlock a damaged process.
+                    self.fatal_signal = fatal
+                    timer = threading.Timer(DYING_S, self.process.kill)
+                    timer.daemon = True
+                    timer.start()
+
+    def ending(self) -> str:
+        """How it ended, as "SIGSEGV" or "status 3"."""
+        status = self.process.returncode
+        known = {-int(member): member.name for member in signal.Signals}
+        return self.fatal_signal or known.get(status, f"status {status}")
 
     def send(self, command: Command) -> None:
         assert self.process.stdin
@@ -73,10 +90,13 @@ class EngineProcess:
             self.process.stdin.write(msgspec.json.encode(command) + b"\n")
             self.process.stdin.flush()
 
-    def dump_stacks(self) -> None:
-        """Have it write every thread's stack to the log."""
-        if sys.platform != "win32" and self.greeted:
-            self.process.send_signal(signal.SIGUSR1)
+    def dump_stacks(self, thread: int) -> None:
+        """Have it log every thread's Python stack and, on Linux, this thread's native one."""
+        if sys.platform != "win32" and self.process.poll() is None:
+            # Linux gives a signal for a thread's id to that thread.
+            ours = os.path.exists(f"/proc/{self.process.pid}/task/{thread}")
+            with suppress(OSError):
+                os.kill(thread if ours else self.process.pid, signal.SIGUSR1)
             time.sleep(0.2)
 
     def kill(self) -> None:

@@ -79,7 +79,7 @@ class Supervisor:
 
     def stop(self, signal_number: int) -> None:
         """The first call lets the engines drain; the second ends them at once."""
-        self.signals.append(signal_number)
+        self.signals.append(int(signal_number))
         self.inbox.put(None)
 
     def run(self) -> Report:
@@ -231,7 +231,9 @@ class Supervisor:
         else:
             self.watch.look(0, set())
             out_of_memory = status == -9 and oom_kills() > self.oom_kills
-            finding, call = self.watch.crash(engine.number, status, out_of_memory, log, self.t)
+            finding, call = self.watch.crash(
+                engine.number, engine.ending(), out_of_memory, log, self.t
+            )
             self.add_incident(finding, call, "crashed")
         self.lose(engine)
 
@@ -284,7 +286,7 @@ class Supervisor:
     def report_hangs(self, engine: EngineProcess, calls: list[InFlight]) -> None:
         for call in calls:
             if self.ledger.accounts[call.model].state != "hung":
-                engine.dump_stacks()
+                engine.dump_stacks(call.sighting.system_thread)
                 self.add_incident(self.watch.hang(call, list(engine.log), self.t), call, "hung")
                 engine.send(Halt())
                 engine.kill_at = engine.kill_at or self.t + DRAIN_S

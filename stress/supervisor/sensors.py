@@ -94,5 +94,6 @@ def hottest() -> float | None:
 
 def clock_mhz() -> float | None:
     with suppress(*UNREADABLE):
-        return round(psutil.cpu_freq().current) or None
+        if clock := psutil.cpu_freq():
+            return round(clock.current) or None
     return None

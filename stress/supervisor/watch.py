@@ -1,8 +1,8 @@
 """Tell from the beacons which call is stuck, or was in flight when an engine died."""
 
 import re
-import signal
 from datetime import UTC, datetime
+from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
 from stress.beacons import NO_SAMPLE, Beacon, Phase, Sighting, thread_key
@@ -13,7 +13,11 @@ from stress.verdict.failures import when
 
 DUMP_START = re.compile(r"(Fatal Python error|Windows fatal exception|(Current t|T)hread 0x)")
 THREAD = re.compile(r"(Current t|T)hread (0x[0-9a-f]+)")
+NATIVE_FRAME = re.compile(r"\[0x[0-9a-f]+\]$")
+INTERPRETER = re.compile(r"(lib)?python")
+HANDLERS = re.compile(r"(lib)?python|_ctypes|libffi|libc\.so|\[?$")
 LOG_LINES_KEPT = 20
+STACK_DEPTH = 8
 
 
 class InFlight(NamedTuple):
@@ -63,7 +67,7 @@ class Watch:
         ]
 
     def hang(self, call: InFlight, log: list[str], t: float) -> Finding:
-        failure = failure_of("hang", call, log, stacks(log).get(call.sighting.thread, ""), None)
+        failure = failure_of("hang", call, log, stack_of(call.sighting.thread, log), None)
         return Finding(
             "hang",
             "fail",
@@ -75,9 +79,9 @@ class Watch:
         )
 
     def crash(
-        self, engine: int, status: int, out_of_memory: bool, log: list[str], t: float
+        self, engine: int, ending: str, out_of_memory: bool, log: list[str], t: float
     ) -> tuple[Finding, InFlight | None]:
-        calls, dumps = self.in_flight(engine), stacks(log)
+        calls = self.in_flight(engine)
         held = [i for i in range(len(self.plan.models)) if self.plan.engine_of(i) == engine]
         current = (THREAD.match(line) for line in log if line.startswith("Current"))
         thread = next((thread_key(int(match[2], 16)) for match in current if match), None)
@@ -85,9 +89,9 @@ class Watch:
         evidence = "The signal came from this model's thread."
         if not culprit and calls and (len(held) == 1 or is_solo(calls, self.plan)):
             culprit, evidence = calls[0], "No other model was running in the process."
-        name = signal_name(status)
-        failure = failure_of("crash", culprit, log, dumps.get(thread or 0, ""), name)
-        how = f"was killed by {name}" if name else f"exited with status {status}"
+        name = ending if ending.startswith("SIG") else None
+        failure = failure_of("crash", culprit, log, stack_of(thread, log), name)
+        how = f"was killed by {name}" if name else f"exited with {ending}"
         if out_of_memory:
             how += " for lack of memory"
         blamed = culprit.model if culprit else held[0] if len(held) == 1 else None
@@ -145,21 +149,19 @@ def failure_of(
     )
 
 
-def stacks(log: list[str]) -> dict[int, str]:
-    """Each thread's stack, from faulthandler's dump. A native stack, if any, ends each of them."""
-    found: dict[int, list[str]] = {}
+def stack_of(thread: int | None, log: list[str]) -> str:
+    """The last native stack in the log, or else the Python stack of this thread."""
     native: list[str] = []
+    python: dict[int, list[str]] = {}
     lines: list[str] = []
     for line in log:
         if match := THREAD.match(line):
-            lines = found[thread_key(int(match[2], 16))] = []
-        elif "C stack trace" in line:
-            lines = native
-        elif line.startswith("  "):
+            lines = python[thread_key(int(match[2], 16))] = []
+        elif line == "Native stack:":
+            lines = native = []
+        elif line.startswith("  ") or NATIVE_FRAME.search(line):
             lines.append(line.strip())
-    return {thread: "\n".join(native + lines) for thread, lines in found.items()}
-
-
-def signal_name(status: int) -> str | None:
-    known = {int(member): member.name for member in signal.Signals}
-    return known.get(-status, f"signal {-status}") if status < 0 else None
+    # Above the fault lie the signal handlers, and below it the interpreter.
+    frames = [NATIVE_FRAME.sub("", frame.rpartition("/")[2]) for frame in native]
+    inner = list(takewhile(lambda f: not INTERPRETER.match(f), dropwhile(HANDLERS.match, frames)))
+    return "\n".join((inner or python.get(thread or 0, []))[:STACK_DEPTH])

@@ -124,7 +124,9 @@ def conform_reference(found: Any, spec: TensorSpec, actual: Value) -> Value:
     if spec.scaling and is_native(found, spec):
         found = dequantize(found, spec.scaling)
     fixed = isinstance(actual, np.ndarray) and (spec.shape == actual.shape or not actual.size)
-    return conform(found, replace(as_stored(spec), shape=np.shape(actual) if fixed else None))
+    return conform(
+        found, replace(as_stored(spec), shape=getattr(actual, "shape", None) if fixed else None)
+    )
 
 
 def conform_input(found: Any, spec: TensorSpec) -> Value:

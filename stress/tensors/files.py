@@ -84,16 +84,18 @@ def read_samples(
     entries: Sequence[Entry], specs: Sequence[TensorSpec], side: Side
 ) -> list[dict[str, Found]]:
     columns: dict[str, list[Found]] = defaultdict(list)
-    size = 0
+    size = empty = 0
     for position, entry in enumerate(entries):
         # Files with no names that come one for each tensor follow the model's order.
         in_order = specs[position] if len(entries) == len(specs) else None
         with reading(entry.path):
-            for name, content in read_entry(entry, specs, side, in_order).items():
+            found = read_entry(entry, specs, side, in_order)
+            empty += not found
+            for name, content in found.items():
                 columns[name].append(Found(entry.path, content))
                 size += getattr(content, "nbytes", 0)
             require_memory(size, "with it, the samples", SMALLER)
-    count = max(map(len, columns.values()), default=len(entries))
+    count = max(map(len, columns.values()), default=0)
     for name, column in columns.items():
         if len(column) not in (1, count):
             raise InputError(
@@ -104,7 +106,7 @@ def read_samples(
     return [
         {n: c[k % len(c)] for n, c in columns.items() if side == "input" or k < len(c)}
         for k in range(count)
-    ]
+    ] + [{} for _ in range(empty)]  # as for a twin, which has no reference
 
 
 def read_entry(

@@ -90,6 +90,10 @@ def widened(array: Array) -> Array:
     return array.astype(np.float32 if is_float(name) else np.int8)
 
 
+def shapes_of(values: Values) -> tuple[tuple[int, ...] | None, ...]:
+    return tuple(getattr(value, "shape", None) for value in values.values())
+
+
 def bits_of(array: Array) -> Array:
     return array.view(f"u{array.itemsize}")
 

@@ -18,8 +18,7 @@ class Explanation(NamedTuple):
 
 
 def explain(seen: Evidence | None) -> Explanation:
-    if seen is None:
-        return Explanation("unknown", "Triage has not run.", "Replay the failure to triage it.")
+    seen = seen or Evidence()
     alone, fresh = seen.alone, seen.fresh
     if core := explain_core(seen.cpu_answers):
         return core
@@ -33,11 +32,16 @@ def explain(seen: Evidence | None) -> Explanation:
             "Look for a skipped kernel, a missing synchronization or a reused buffer.",
         )
     if not alone.runs:
-        return unknown("Triage did not get to repeat the sample.")
+        retry = {True: "A retry was right. ", False: "A retry was wrong too. ", None: ""}
+        return Explanation(
+            "unknown",
+            f"{retry[seen.retry_right]}The rest of triage runs when the load ends.",
+            "If the run ended before that, replay the failure.",
+        )
     if alone.wrong and alone.distinct > 1 and later_wrong(fresh):
         return Explanation(
             "nondeterministic",
-            f"Alone, the same input gave {alone.distinct} or more different results in "
+            f"Alone, the same input gave {alone.distinct} or more results in "
             f"{alone.runs} runs, and a fresh session varies too.",
             suggest_tolerance(seen),
         )
@@ -71,7 +75,7 @@ def explain(seen: Evidence | None) -> Explanation:
         return Explanation(
             "transient",
             f"{counted(seen.mismatches, 'call')} of {seen.calls:,} went wrong. The same sample "
-            f"was then right in {alone.runs} runs alone.",
+            f"was then right in {alone.runs:,} runs alone.",
             "Suspect memory, power or heat. Soak for longer, and see if another machine does it.",
         )
     return unknown(
@@ -89,7 +93,8 @@ def explain_core(answers: dict[int, tuple[int, ...]]) -> Explanation | None:
     odd = [
         cpu
         for cpu, each in answers.items()
-        if steady.get(cpu, usual) != usual or (len(each) >= 8 and each.count(usual) <= len(each) / 2)
+        if steady.get(cpu, usual) != usual
+        or (len(each) >= 8 and each.count(usual) <= len(each) / 2)
     ]
     if not odd:
         return None

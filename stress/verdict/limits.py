@@ -49,7 +49,8 @@ def rate_not_held(plan: ModelPlan, model: ModelReport, time_s: float) -> Finding
         "fail" if clearly else "warn",
         model.name,
         f"the rate of {figure(pacing.rate_per_s)}/s was not held: {figure(model.throughput_per_s)}"
-        f"/s achieved, {counted(pacing.dropped, 'request')} dropped, {pacing.backlog:,} left waiting",
+        f"/s achieved, {counted(pacing.dropped, 'request')} dropped, "
+        f"{pacing.backlog:,} left waiting",
         next_step=f"One call takes {show_ms(pacing.service_ms.mean)}. Lower --rate, add --workers, "
         "or raise --queue-size to ride out stalls.",
         time_s=time_s,

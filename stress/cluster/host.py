@@ -1,0 +1,162 @@
+"""What runs on each Dask worker: the ordinary supervisor, and its link to the controller."""
+
+import platform
+import shutil
+import signal
+import threading
+import time
+import zipfile
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib.metadata import version
+from io import BytesIO
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from stress import __version__
+from stress.cluster.cargo import localized
+from stress.plan import Plan
+from stress.results import Run, Snapshot
+from stress.supervisor.folder import RunFolder
+from stress.supervisor.run import Supervisor
+from stress.supervisor.series import Series
+from stress.units import MB
+
+POLL_S = 0.5
+ORPHANED_S = 10.0
+SMALL_BASELINES = 2 * MB
+
+
+class Identity(NamedTuple):
+    name: str
+    worker_id: str
+    machine: str
+    versions: dict[str, str]
+
+
+class Orders(msgspec.Struct):
+    """The controller's wishes. `beat` changes for as long as it lives."""
+
+    beat: int = 0
+    signals: list[int] = []
+    paused: dict[str, list[int]] = {}
+
+
+class Job(msgspec.Struct, frozen=True):
+    run_id: str
+    plan: Plan
+    period_s: float  # between updates
+    points: int  # per model, in the final report
+
+
+def identify(dask_worker: Any) -> Identity:
+    machine = platform.node()
+    with suppress(OSError):  # boards cloned from one image share a name
+        machine += Path("/proc/sys/kernel/random/boot_id").read_text()
+    python = ".".join(platform.python_version_tuple()[:2])
+    versions = {"modelstress": __version__, "Python": python, "distributed": version("distributed")}
+    name, worker_id = (getattr(dask_worker, key, "") for key in ("name", "id"))
+    return Identity(str(name), worker_id, machine, versions)
+
+
+def receive(run_id: str, chunk: bytes, dask_worker: Any) -> None:
+    folder = Path(dask_worker.local_directory, run_id)
+    folder.mkdir(exist_ok=True)
+    with (folder / "cargo.zip").open("ab") as file:
+        file.write(chunk)
+
+
+def run_host(job_json: bytes, worker_id: str) -> tuple[bytes, bytes]:
+    """Returns the last snapshot, and a zip of the files worth bringing back."""
+    import distributed
+
+    dask: Any = distributed
+    worker, job = dask.get_worker(), msgspec.json.decode(job_json, type=Job)
+    if worker.id != worker_id:
+        raise RuntimeError("the worker was restarted")
+    root = Path(worker.local_directory, job.run_id)
+    try:
+        with zipfile.ZipFile(root / "cargo.zip") as cargo:
+            cargo.extractall(root)
+        (root / "cargo.zip").unlink()
+        folder = RunFolder(str(root / "run"))
+        run = Supervisor(localized(job.plan, root), folder)
+        link = Link(run, job, worker, dask.Variable(job.run_id, client=dask.get_client()))
+        snapshot = link.accompany()
+        folder.finish(snapshot.report, {})
+        return pack(snapshot, job.points), evidence(folder.path, job.plan)
+    finally:
+        shutil.rmtree(root, ignore_errors=True)
+
+
+class Link:
+    def __init__(self, run: Run, job: Job, worker: Any, variable: Any) -> None:
+        self.run, self.job, self.worker, self.variable = run, job, worker, variable
+        self.orders, self.heard = Orders(-1), time.monotonic()
+        self.over = threading.Event()
+
+    def accompany(self) -> Snapshot:
+        # Listening has a thread of its own, since it blocks when the scheduler is gone.
+        threading.Thread(target=self.listen, daemon=True).start()
+        with ThreadPoolExecutor(1) as pool:
+            result = pool.submit(self.run.run)
+            result.add_done_callback(lambda _: self.over.set())
+            while not self.over.wait(self.job.period_s):
+                if time.monotonic() - self.heard > ORPHANED_S:
+                    self.run.stop(signal.SIGTERM)
+                with suppress(Exception):
+                    update = [str(self.worker.name), pack(self.run.snapshot(), 0)]
+                    self.worker.log_event(self.job.run_id, update)
+        return replace(self.run.snapshot(), report=result.result())
+
+    def listen(self) -> None:
+        while not self.over.is_set():
+            with suppress(Exception):
+                self.obey(msgspec.json.decode(self.variable.get(timeout=ORPHANED_S), type=Orders))
+            self.over.wait(max(POLL_S, self.job.period_s / 4))
+
+    def obey(self, orders: Orders) -> None:
+        if orders.beat != self.orders.beat:
+            self.heard = time.monotonic()
+        for number in orders.signals[len(self.orders.signals) :]:
+            self.run.stop(number)
+        was, now = (
+            set(each.paused.get(str(self.worker.name), ())) for each in (self.orders, orders)
+        )
+        for model in was ^ now:
+            self.run.pause(model, model in now)
+        self.orders = orders
+
+
+def pack(snapshot: Snapshot, points: int) -> bytes:
+    """A snapshot without what the controller has already, and with few enough points."""
+    models = []
+    for model in snapshot.report.models:
+        series: Series[Any] = Series(points)
+        for point in model.series if points else ():
+            series.add(point)
+        samples = model.samples and replace(model.samples, recipes=())
+        models.append(replace(model, series=tuple(series.rows), info=None, samples=samples))
+    report = replace(snapshot.report, models=tuple(models), usage=(), plan=Plan(()))
+    recent = tuple(each[-12:] for each in snapshot.recent)
+    return zlib.compress(msgspec.msgpack.encode(replace(snapshot, report=report, recent=recent)), 1)
+
+
+def unpack(update: bytes) -> Snapshot:
+    return msgspec.msgpack.decode(zlib.decompress(update), type=Snapshot)
+
+
+def evidence(folder: Path, plan: Plan) -> bytes:
+    files = [*folder.glob("failures/*/*.*"), *folder.glob("runtime.log")]
+    for model in plan.models:
+        baselines = sorted(folder.glob(f"baselines/{model.folder_name}/*"))
+        if model.run_tolerance or sum(file.stat().st_size for file in baselines) <= SMALL_BASELINES:
+            files += baselines
+    with zipfile.ZipFile(archive := BytesIO(), "w") as target:
+        for file in files:
+            target.write(file, file.relative_to(folder))
+    return archive.getvalue()

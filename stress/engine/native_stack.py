@@ -1,0 +1,29 @@
+"""On glibc, log the native stack of a thread that crashes or hangs: it names the library."""
+
+import ctypes
+import os
+import signal
+import sys
+
+HEADING = b"Native stack:\n"
+DEPTH = 64
+handlers: list[object] = []  # ctypes frees a callback that nothing refers to
+
+
+def install() -> None:
+    """Call this before faulthandler is enabled, which hands each signal on to us."""
+    if sys.platform != "linux" or not hasattr(libc := ctypes.CDLL(None), "backtrace"):
+        return
+    frames = (ctypes.c_void_p * DEPTH)()
+    libc.backtrace(frames, DEPTH)  # the first call loads a library, which a handler must not do
+
+    def on_signal(number: int) -> None:
+        os.write(2, HEADING)
+        libc.backtrace_symbols_fd(frames, libc.backtrace(frames, DEPTH), 2)
+        if number != signal.SIGUSR1:
+            libc.signal(number, None)
+            signal.raise_signal(number)
+
+    handlers.append(handler := ctypes.CFUNCTYPE(None, ctypes.c_int)(on_signal))
+    for name in ("SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL", "SIGUSR1"):
+        libc.signal(getattr(signal, name), handler)

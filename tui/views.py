@@ -1,0 +1,180 @@
+"""What each part of the dashboard says, as lines of text made from a snapshot."""
+
+from collections.abc import Callable, Sequence
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from stress.report import words
+from stress.report.summary import finding_line
+from stress.report.terminal import STYLES, text
+from stress.results import Finding, ModelReport, Point, Report, Snapshot, Usage
+from stress.units import counted, figure, show_bytes, show_clock, show_ms
+from tui import plots
+
+MINUTE_S = 60
+STATE_STYLES = {"running": "green", "done": "", "paused": "yellow", "waiting": "dim"}
+STATE_STYLES |= dict.fromkeys(("loading", "baseline", "triage"), "blue")
+HEADINGS = ("inferences", "per s", "p50", "p99", "max", "errors", "mismatches")
+SHORT_HEADINGS = ("infer.", "per s", "p50", "p99", "max", "err", "mism")
+SORTS: dict[str, Callable[[ModelReport], object]] = {
+    "plan": lambda model: 0,
+    "failures": lambda m: (m.state not in ("hung", "crashed", "lost"), -m.errors - m.mismatches),
+    "p99": lambda model: -model.latency_ms.p99,
+    "throughput": lambda model: -model.throughput_per_s,
+    "name": lambda model: model.label.casefold(),
+}
+
+
+def banner(snapshot: Snapshot, width: int, tall: bool, stopping: bool) -> list[Text]:
+    report, word = snapshot.report, words.verdict_so_far(snapshot)
+    warnings = sum(finding.severity == "warn" for finding in report.findings)
+    colour = {"FAIL": "red", "ERROR": "red", "STARTING": "blue"}.get(word, "green")
+    detail = [report.reason] if report.verdict == "fail" else []
+    if warnings and not detail:
+        colour, detail = "yellow", [counted(warnings, "warning")]
+    if snapshot.activity != "running":
+        detail.append(snapshot.activity)
+    if stopping:
+        detail = ["stopping; q again ends it at once", *detail]
+    style = f"bold reverse {colour}"
+    headline = text(f"{' '.join(word) if tall else word}   {'; '.join(detail)}".strip(), style)
+    headline.truncate(width - 2, overflow="ellipsis")
+    headline.align("center", width)
+    edge = [Text(" " * width, style)] * tall
+    return [*edge, headline, *edge, status(snapshot, width)]
+
+
+def status(snapshot: Snapshot, width: int) -> Text:
+    sensors = Text("  ".join(readings(snapshot.usage)))
+    line = Text(f" {show_clock(snapshot.report.seconds)} ", "bold")
+    if snapshot.progress is None:
+        line.append("until you stop it", "not bold dim")
+    else:
+        left = f", {show_clock(snapshot.left_s)} left" if snapshot.left_s is not None else ""
+        after = f" {snapshot.progress:.0%}{left}"
+        room = max(6, min(60, width - len(line) - len(sensors) - 26))
+        done = round(room * snapshot.progress)
+        line.append("━" * done, "blue").append("─" * (room - done), "not bold dim").append(
+            after, "not bold"
+        )
+    return Text.assemble(line, " " * max(2, width - len(line) - len(sensors) - 1), sensors)
+
+
+def readings(usage: Usage | None) -> list[str]:
+    if usage is None:
+        return ["CPU N/A", "memory N/A"]
+    shown = [f"CPU {usage.cpu_percent:.0f}%", f"memory {show_bytes(usage.memory_bytes)}"]
+    shown += [f"{usage.temperature_c:.0f}°C"] if usage.temperature_c else []
+    gpu = [show_bytes(usage.gpu_memory_bytes)] if usage.gpu_memory_bytes else []
+    gpu += [f"{usage.gpu_temperature_c:.0f}°C"] if usage.gpu_temperature_c else []
+    gpu += [f"{usage.gpu_power_w:.0f} W"] if usage.gpu_power_w else []
+    return shown + ([f"GPU {' '.join(gpu)}"] if gpu else [])
+
+
+def brief(count: int) -> str:
+    """At most five characters."""
+    for unit, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= scale * 0.9995 and count > 9999:
+            return f"{count / scale:.3g}{unit}"
+    return str(count)
+
+
+class ModelTable:
+    """Lays the columns out for a width. Narrow terminals get shorter figures."""
+
+    def __init__(self, models: Sequence[ModelReport], width: int) -> None:
+        self.roomy = width >= 120
+        self.widths = (14, 9, 8, 8, 8, 7, 11) if self.roomy else (6, 5, 7, 7, 7, 5, 5)
+        spare = width - sum(self.widths) - len(self.widths) - 12
+        longest = max(cell_len(model.label) for model in models)
+        self.name = max(6, min(longest, spare - (16 if self.roomy else 6)))
+        self.spark = max(1, min(MINUTE_S, spare - self.name))
+
+    def cells(self, cells: Sequence[str]) -> list[str]:
+        return [f" {cell:>{width}}" for cell, width in zip(cells, self.widths, strict=True)]
+
+    def heading(self) -> Text:
+        figures = "".join(self.cells(HEADINGS if self.roomy else SHORT_HEADINGS))
+        trend = "throughput, last minute" if self.spark > 23 else "trend"[: self.spark]
+        return Text(f" {'model':<{self.name}} {'state':<8}{figures} {trend}", "bold")
+
+    def row(self, model: ModelReport, recent: Sequence[Point], failing: bool) -> Text:
+        rate = recent[-1].throughput_per_s if recent else 0
+        rate = (
+            rate if model.state == "running" else model.throughput_per_s * (model.state != "paused")
+        )
+        cells = words.figures(model)
+        cells[1] = (
+            (figure(rate) if self.roomy or rate < 100 else brief(round(rate))) if rate else "-"
+        )
+        if not self.roomy:
+            cells[0], cells[5], cells[6] = map(
+                brief, (model.inferences, model.errors, model.mismatches)
+            )
+        *speeds, errors, mismatches = self.cells(cells)
+        return Text.assemble(
+            " ",
+            (shortened(text(model.label).plain, self.name), "bold red" if failing else ""),
+            (f" {model.state:<8}", STATE_STYLES.get(model.state, "bold red")),
+            "".join(speeds),
+            (errors, "bold red" if model.errors else ""),
+            (mismatches, "bold red" if model.mismatches else ""),
+            (" " + plots.sparkline([p.throughput_per_s for p in recent], self.spark), "blue"),
+        )
+
+
+def shortened(name: str, width: int) -> str:
+    """Cut from the middle: long names tend to differ at their ends."""
+    head, tail = name[: len(name) // 2], name[len(name) // 2 :]
+    if cell_len(name) > width:
+        while cell_len(head) + cell_len(tail) >= width:
+            head, tail = (head[:-1], tail) if cell_len(head) > cell_len(tail) else (head, tail[1:])
+        name = f"{head}…{tail}"
+    return name + " " * (width - cell_len(name))
+
+
+def finding_row(finding: Finding) -> Text:
+    return Text.assemble((f" {show_clock(finding.time_s)} ", "dim"), finding_line(finding))
+
+
+def model_charts(
+    snapshot: Snapshot, row: int, whole_run: bool, size: tuple[int, int]
+) -> list[Text]:
+    """Throughput and latency over time, and the distribution if there is room."""
+    model, now = snapshot.report.models[row], snapshot.report.seconds
+    start = 0.0 if whole_run else max(0.0, now - MINUTE_S)
+    points = [p for p in (model.series if whole_run else snapshot.recent[row]) if p.t >= start]
+    span, failures = (start, max(now, 10.0)), [point.t for point in points if point.failures]
+    stacked = size[0] < 150 and size[1] >= 12
+    width = size[0] // (3 if size[0] >= 150 else 2)
+    box = (width - 1, size[1] * 3 // 5 if stacked else size[1])
+    rate = [("blue", [(point.t, point.throughput_per_s) for point in points])]
+    latency = [
+        ("magenta", [(point.t, point.p99_ms) for point in points]),
+        ("blue", [(point.t, point.p50_ms) for point in points]),
+    ]
+    marks = ("  ▲ failures", "red") if failures else ""
+    titles = (
+        Text.assemble(("inferences per second", "bold"), marks),
+        Text.assemble(("latency", "bold"), ("  p50", "blue"), ("  p99", "magenta")),
+    )
+    blocks = [
+        plots.line_chart(titles[0], rate, failures, span, figure, box),
+        plots.line_chart(titles[1], latency, failures, span, show_ms, box),
+    ]
+    if size[0] >= 150:
+        blocks.append(plots.distribution(model.histogram, box))
+    below = plots.distribution(model.histogram, (size[0] - 1, size[1] - box[1])) if stacked else []
+    return plots.side_by_side(blocks, width) + below
+
+
+def finding_title(finding: Finding) -> Text:
+    return Text.assemble(
+        (f"{finding.severity.upper()} ", f"bold {STYLES[finding.severity]}"),
+        text(f"{words.heading(finding)}, at {show_clock(finding.time_s)}", "bold"),
+    )
+
+
+def failing_rows(report: Report) -> set[tuple[str | None, str | None]]:
+    return {(f.model, f.host) for f in report.findings if f.severity == "fail"}

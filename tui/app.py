@@ -102,7 +102,9 @@ class Dashboard(App[None]):
         self.arrange()
         self.banner.redraw()
         model, span = report.models[selected], "whole run" if self.whole_run else "last minute"
-        self.charts.border_title = text(f"{model.label}, {model.state}: {span}")
+        self.charts.border_title = text(
+            f"{views.shortened(model.label, 40).rstrip()}, {model.state}: {span}"
+        )
         self.charts.redraw()
         if self.page != "overview":
             self.draw_page()

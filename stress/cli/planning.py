@@ -165,4 +165,8 @@ def model_plan(draft: Draft, common: Settings, compare: bool) -> ModelPlan:
 
 def layered(below: Settings, above: Settings) -> Settings:
     both = {key: below[key] | above[key] for key in above if isinstance(below.get(key), dict)}
+    for key in below.keys() & above.keys() & {"inputs", "references"}:
+        # Files that name their tensors replace only those tensors' files.
+        if None not in (named := {file.tensor for file in above[key]}):
+            both[key] = [f for f in below[key] if f.tensor and f.tensor not in named] + above[key]
     return below | above | both

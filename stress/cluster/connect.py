@@ -1,5 +1,6 @@
 """Reach a Dask scheduler, and find hosts that can run a plan."""
 
+import asyncio
 import logging
 import warnings
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from stress.cluster.host import Identity, identify
 from stress.errors import InputError
 from stress.plan import Plan
 
-CONNECT_S = 5
+CONNECT_S = 4
 ANSWER_S = 20
 MAX_ROWS = 5000  # hosts times models
 
@@ -55,7 +56,10 @@ def connect(
     dask: Any = distributed
     try:
         # Whatever is not given comes from Dask's own configuration.
-        security = dask.Security(**{name: path for name, path in given.items() if path})
+        files = {name: path for name, path in given.items() if path}
+        security = dask.Security(require_encryption=True if files else None, **files)
+        # A Client that fails to start leaves a thread behind, and hangs when it is collected.
+        asyncio.run(knock(dask, address, security))
         client = dask.Client(address, timeout=CONNECT_S, security=security, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise InputError(
@@ -67,6 +71,11 @@ def connect(
     except BaseException:
         client.close()
         raise
+
+
+async def knock(dask: Any, address: str, security: Any) -> None:
+    link = await dask.comm.connect(address, CONNECT_S, **security.get_connection_args("client"))
+    await link.close()
 
 
 def find_hosts(plan: Plan, client: Any, address: str) -> list[Host]:

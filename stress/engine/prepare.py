@@ -182,8 +182,11 @@ def references_for(source: SampleSource, samples: list[Sample]) -> list[Values]:
         return [dequantized(sample.outputs, source.info.outputs) for sample in samples]
     if not model.references:
         return [{} for _ in samples]
-    if not source.given and any(map(varies, samples[0].origin.recipe)):
-        raise InputError("a reference belongs to a known input, not a random one. Add --input.")
+    for fill in filter(varies, samples[0].origin.recipe):
+        raise InputError(
+            f"a reference belongs to known inputs, and {fill.name!r} is random. Give it with "
+            "--input or --constant."
+        )
     outputs = [sample.outputs for sample in samples if not sample.origin.twin]
     if not source.info.inputs:  # a test case may hold several data sets for a model like this
         outputs = outputs[:1]

@@ -31,6 +31,7 @@ RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")
 LENGTHS = {("ReverseSequence", 1), *((op, 4) for op in RECURRENT)}
 SIZES = {("Expand", 1), ("Tile", 1), ("ConstantOfShape", 0), ("TopK", 1), ("Loop", 0)}
 SIZES |= {("Range", 1), ("Range", 2), ("Resize", 2), ("Upsample", 1)}
+SIZES |= {("Pad", 1), ("Resize", 3), ("CenterCropPad", 1), ("Slice", 4)}
 MASKING = {"Sub", "Mul", "Where", "Not", "And", "CumSum", "ReduceSum", "Attention"}
 VOCABULARIES = ["keys_strings", "cats_strings", "pool_strings", "string_vocabulary"]
 VOCABULARIES += ["keys_int64s", "cats_int64s", "int64_vocabulary"]
@@ -45,6 +46,7 @@ class Hints(NamedTuple):
     is_target_shape: bool
     masks: bool
     is_signal: bool
+    is_time_major: bool
     compared_with: tuple[int, ...]
     vocabulary: tuple[int | str, ...]
     fixed_axes: dict[int, int]  # sizes that a weight settles, by axis
@@ -83,6 +85,10 @@ def hints_for(graph: Graph, name: str) -> Hints:
         is_target_shape=("Reshape", 1) in roles,
         masks=any(op in MASKING for op, _ in roles),
         is_signal=bool(roles & {("Conv", 0), ("STFT", 0), ("DFT", 0), ("ReduceMean", 0)}),
+        is_time_major=any(
+            node.op in RECURRENT and position == 0 and not node.integer("layout", 0)
+            for node, position in graph.consumers.get(name, ())
+        ),
         compared_with=tuple(sorted(set(compared), reverse=True)),
         vocabulary=tuple(dict.fromkeys(words))[:256],
         fixed_axes=fixed_axes(graph, name),

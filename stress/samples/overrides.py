@@ -101,4 +101,6 @@ def batch_axis(spec: TensorSpec, specs: Specs) -> int | None:
         shared = spec.shape[1] is not None and spec.shape[1] in (specs[0].shape or ())
         return 1 if is_state and follows and not shared else None
     is_length = any(word in labels[0] for word in ("seq", "time", "len", "frame", "height"))
-    return None if is_length or labels[0] in ("t", "h") else 0
+    if is_length or labels[0] in ("t", "h"):
+        return 1 if len(labels) == 3 and spec.shape[1] is None else None
+    return 0

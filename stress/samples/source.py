@@ -36,6 +36,11 @@ class SampleSource:
             for name, (path, content) in found.items():
                 with reading(path):
                     samples[-1][name] = copied(conform_input(content, specs[name]))
+        if self.model.references:  # they were made without the optional inputs that are left out
+            absent = dict.fromkeys(
+                n for n, spec in specs.items() if "optional" in spec.containers[:1]
+            )
+            samples = [absent | sample for sample in samples]
         if not all(samples):
             raise InputError(f"{self.model.inputs[0].path}: a file holds no tensor. Remove it.")
         for name in samples[0].keys() & {*self.model.constants, *self.model.ranges}:

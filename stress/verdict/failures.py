@@ -16,7 +16,7 @@ def when(failure: Failure) -> str:
 
 def what_differs(failure: Failure) -> str:
     first = failure.differences[0]
-    extent = f" ({first.differing:,} of {first.size:,} elements)" if first.size else ""
+    extent = f" ({first.differing:,} of {first.size:,} elements)" if first.differing else ""
     return f"{when(failure)}, output {first.output!r}: {first.summary}{extent}"
 
 

@@ -1,0 +1,159 @@
+"""The dashboard, driven by keys, on injected snapshots and on a real run."""
+
+import asyncio
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from builders import doubler
+from msgspec.structs import replace
+from rich.cells import cell_len
+
+from stress.facts import Difference, Element, Failure
+from stress.histogram import Histogram
+from stress.messages import Failed, Interval
+from stress.plan import ModelPlan, Plan
+from stress.results import Usage
+from stress.supervisor.ledger import Ledger
+from stress.supervisor.run import Supervisor
+from stress.supervisor.sensors import describe_machine
+from tui.app import Dashboard
+
+SIZES = [(80, 24), (120, 40), (200, 60)]
+LONG_NAME = "[bold]模型-" + "very-long-" * 8 + "end"
+
+
+class Recording:
+    """Stands in for a run: hands out one snapshot, and notes what it is told."""
+
+    def __init__(self, models):
+        names = [*(f"model{n}" for n in range(models - 1)), LONG_NAME]
+        ledger = Ledger(
+            Plan(tuple(ModelPlan(n, "m") for n in names), duration_s=200), describe_machine(), "out"
+        )
+        for t in range(1, 91):
+            for model in range(models):
+                ns = 2**17 + 1024 * model
+                failures = {"mismatch": int(t == 80 and model == models - 1)}
+                times = Histogram({ns: 500}, 500, 500 * ns, ns, ns)
+                ledger.take(Interval(model, 0, "running", 1, 500, 500, failures, service=times), t)
+            ledger.observe(t, {0: Usage(t, 2**28, 180, 4, 4)})
+        found = Difference(
+            "y", "at [3] expected 1.5, got 2.5", 1, 9, (Element((3,), "1.5", "2.5", "0x7fe00000"),)
+        )
+        failure = Failure(
+            "mismatch", "inference", 77, 0, 1, "then", 0, differences=(found,), bundle="failures/x"
+        )
+        ledger.take(Failed(models - 1, failure), 80)
+        self.frozen, self.told = replace(ledger.snapshot(90), activity="running"), []
+
+    def snapshot(self):
+        return self.frozen
+
+    def pause(self, row, paused):
+        self.told.append((row, paused))
+
+    def stop(self, number):
+        self.told.append(number)
+
+
+async def screen(pilot, *keys):
+    await pilot.press(*keys)
+    await pilot.pause()
+    lines = [strip.text for strip in pilot.app.screen._compositor.render_strips()]
+    assert {cell_len(line) for line in lines} == {pilot.app.size.width}
+    return "\n".join(lines)
+
+
+def drive(app, size, script):
+    async def session():
+        async with app.run_test(size=size) as pilot:
+            await pilot.pause()
+            await script(pilot)
+
+    asyncio.run(session())
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("models", [1, 64])
+def test_keys_lead_from_the_verdict_to_the_failure(size, models):
+    run = Recording(models)
+
+    async def script(pilot):
+        overview = await screen(pilot, "end")
+        assert "FAIL" in overview.replace(" ", "")[:40]
+        for expected in (
+            "0:01:30",
+            "45%, 0:01:50 left",
+            "256 MB",
+            "▶[bold",
+            "end running",
+            "131 µs" if models == 1 else "196 µs",
+            "q quit",
+        ):
+            assert expected in overview
+        model = await screen(pilot, "enter")
+        for expected in (
+            "inferences per second",
+            "▲",
+            "calls by latency",
+            "last minute",
+            "45,000 checked",
+        ):
+            assert expected in model
+        assert "whole run" in await screen(pilot, "w")
+        finding = await screen(pilot, "escape", "tab", "enter")
+        for expected in ("inference 77", "0x7fe00000", "modelstress replay out/failures/x"):
+            assert expected in finding
+        assert "pause or resume all" in await screen(pilot, "question_mark")
+        await screen(pilot, "escape", "p", "p", "a", "q", "ctrl+c")
+        assert run.told[:2] == [(models - 1, True), (models - 1, False)]
+        assert sorted(run.told[2:-2]) == [(row, True) for row in range(models)]
+        assert run.told[-2:] == [signal.SIGINT] * 2
+
+    drive(Dashboard(run, lambda: False), size, script)
+
+
+def test_sorting_brings_failures_to_the_top_and_survives_resizing(monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+
+    async def script(pilot):
+        assert "▶[bold" not in await screen(pilot)
+        await screen(pilot, "s")
+        for size in (*SIZES, (30, 8), (80, 24)):
+            await pilot.resize_terminal(*size)
+            await pilot.pause()
+            shown = await screen(pilot)
+            assert size[0] < 80 or ("by failures" in shown and "▶[bold" in shown)
+
+    drive(Dashboard(Recording(64), lambda: False), (80, 24), script)
+
+
+def test_a_pause_counts_neither_as_time_nor_as_a_hang(tmp_path):
+    run = Supervisor(Plan((ModelPlan("m", str(doubler(tmp_path))),), timeout_s=0.6), None)
+
+    async def script(pilot):
+        async def until(text):
+            async with asyncio.timeout(30):
+                while text not in await screen(pilot):
+                    await asyncio.sleep(0.1)
+
+        await until("PASSING")
+        await pilot.press("p")
+        await until("paused")
+        before = run.snapshot().report.models[0]
+        await asyncio.sleep(1.5)
+        assert run.snapshot().report.models[0].inferences == before.inferences
+        await pilot.press("p")
+        await until("running")
+        await pilot.press("q")
+
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(run.run)
+        try:
+            drive(Dashboard(run, lambda: False), (80, 24), script)
+            report = result.result(30)
+        finally:
+            run.stop(signal.SIGINT)
+    assert report.verdict == "pass"
+    assert report.models[0].seconds < report.seconds - 1.5

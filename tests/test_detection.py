@@ -1,0 +1,170 @@
+"""Each planted fault is found and explained, and its healthy twin passes."""
+
+import re
+
+import numpy as np
+import pytest
+from builders import write_model
+from conftest import CPUS, two_cpus
+
+
+@pytest.fixture
+def lone_input(tmp_path):
+    np.save(tmp_path / "x.npy", np.linspace(0.1, 0.9, 64, dtype=np.float32)[None])
+    return ["--input", "x.npy"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_healthy_model_has_no_findings(cli, fault, dynamic):
+    result = cli(*fault("clean", dynamic=dynamic), "-c", 1000).passed()
+    assert result.report["findings"] == []
+    assert result.model["session"]["preallocated"] != dynamic
+
+
+@pytest.mark.parametrize("width", [64, 300_001])
+def test_one_flipped_bit_is_one_transient_mismatch(cli, fault, width):
+    result = cli(*fault("flip", at=90, width=width), "-c", 200)
+    failure = result.failed("mismatch", "transient")["failure"]
+    (element,) = failure["differences"][0]["elements"]
+    assert (element["index"], element["differing_bits"]) == ([0, width - 1], "0x00000001")
+    assert (result.model["mismatches"], result.model["checked"]) == (1, 200)
+    assert f"inference {failure['inference']}, output 'y': at [0, {width - 1}]" in result.out
+    assert f"expected {element['expected']}, got {element['actual']}" in result.out
+
+
+@pytest.mark.parametrize("at", [2, 6, 13, 16, 19, 25])
+@pytest.mark.parametrize("kind", ["flip", "stale_inner"])
+def test_a_fault_is_found_in_the_baseline_and_the_warm_up_too(cli, fault, kind, at):
+    result = cli(*fault(kind, at=at), "-c", 30)
+    result.failed("mismatch")
+    assert result.model["mismatches"] == 1
+
+
+@pytest.mark.parametrize("kind", ["low", "nan"])
+def test_a_tolerance_does_not_hide_a_gross_fault(cli, fault, kind):
+    result = cli(*fault(kind), "-c", 1000, "--atol", 0.01, "--rtol", 0.01)
+    result.failed("mismatch")
+    assert ("nonfinite" in [f["kind"] for f in result.failing]) == (kind == "nan")
+
+
+@pytest.mark.parametrize("kind", ["stale", "stale_inner"])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("from_file", [False, True])
+def test_an_unwritten_result_is_stale(cli, fault, lone_input, kind, dynamic, from_file):
+    result = cli(*fault(kind, dynamic=dynamic), "-c", 1000, *lone_input * from_file)
+    result.failed("mismatch", None if dynamic else "stale")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("extra", [["--constant", "x=0.5"], ["--range", "x=1:1.01", "--atol", 0.1]])
+def test_poison_finds_a_large_stale_output_when_samples_agree(cli, fault, dynamic, extra):
+    cli(*fault("stale", at=60, width=50_000, dynamic=dynamic), "-c", 100, *extra).failed("mismatch")
+
+
+def test_a_declined_twin_still_leaves_the_poison(cli, fault, lone_input):
+    result = cli(*fault("stale"), "-c", 1000, *lone_input, "--no-twin")
+    result.failed("mismatch", "stale")
+    assert result.model["samples"]["count"] == 1
+
+
+def test_a_wrong_first_call_does_not_become_the_baseline(cli, fault):
+    result = cli(*fault("first"), "-c", 100)
+    result.failed("mismatch", "first-run")
+    assert result.model["mismatches"] == 1
+    reloaded = cli(*fault("first"), "-c", 100, "--reload-every", 25)
+    assert reloaded.failed("mismatch", "first-run")["count"] == 5
+
+
+@pytest.mark.parametrize("extra", [[], ["--reload-every", 900]])
+def test_a_session_that_stays_wrong_is_session_state(cli, fault, extra):
+    cli(*fault("sticky"), "-c", 1000, *extra).failed("mismatch", "session-state")
+
+
+def test_nondeterminism_fails_and_the_suggested_tolerance_passes(cli, fault):
+    jitter = [*fault("jitter"), "-c", 1000, "--range", "x=0.5:0.9"]
+    advice = cli(*jitter).failed("mismatch", "nondeterministic")["next_step"]
+    assert "--atol 6e-08" in advice
+    cli(*jitter, *re.search(r"--atol \S+", advice)[0].split()).passed()
+    cli(*jitter, "--rtol", 1e-5, "--atol", 1e-30).passed()
+    cli(*jitter, "--ref-atol", 1).failed("mismatch")
+
+
+@two_cpus
+def test_a_race_passes_alone_and_is_concurrency_in_company(cli, fault):
+    race = fault("race", work_us=200)
+    cli(*race, "-c", 300).passed()
+    cli(*race, "-c", 600, "--workers", 2).failed("mismatch", "concurrency")
+    together = cli(race[0], *race, "-c", 300)
+    assert {(f["model"], f["cause"]) for f in together.failing} == {
+        ("model", "concurrency"),
+        ("model-2", "concurrency"),
+    }
+    cli(race[0], *race, "-c", 300, "--schedule", "ordered").passed()
+
+
+@two_cpus
+@pytest.mark.parametrize("cpu", [0, -1])
+@pytest.mark.parametrize("count", [1, 500])
+def test_a_faulty_core_is_found_by_a_lone_model(cli, fault, cpu, count):
+    finding = cli(*fault("core", size=CPUS[cpu]), "-c", count).failed("mismatch", "core")
+    assert str(CPUS[cpu]) in finding["evidence"]
+
+
+@two_cpus
+def test_pinned_workers_stay_off_other_cores(cli, fault):
+    cli(*fault("core", size=CPUS[1]), "-c", 500, "--pin", CPUS[0]).passed()
+
+
+def test_an_error_is_counted_and_the_run_goes_on(cli, fault):
+    result = cli(*fault("error"), "-c", 1000)
+    assert "device [bold]lost <b>&" in result.failed("error")["message"]
+    assert "device [bold]lost <b>&" in result.out
+    assert [result.model[key] for key in ("inferences", "checked", "errors")] == [1000, 999, 1]
+
+
+@pytest.mark.parametrize("at", [1, 8])
+def test_an_error_before_the_load_is_a_failure_not_a_usage_error(cli, fault, at):
+    result = cli(*fault("error", at=at), "-c", 10)
+    assert (result.failed("error")["count"], result.model["inferences"]) == (1, 10)
+
+
+def test_a_model_that_keeps_failing_is_given_up_quietly(cli, fault):
+    result = cli(*fault("broken"), "-d", "forever")
+    assert result.failed("error")["count"] == 1000
+    assert result.model["state"] == "gave up"
+    assert len(result.out) < 3000
+    assert "\x1b" not in result.out
+
+
+@pytest.mark.parametrize("extra", [[], ["--isolate"]])
+def test_fail_fast_stops_every_model(cli, fault, extra):
+    result = cli(fault("clean", "other")[0], *fault("flip"), "-d", "forever", "--fail-fast", *extra)
+    assert result.failed("mismatch")["model"] == "model"
+
+
+def test_only_outputs_that_are_random_and_vary_are_excused(cli, tmp_path):
+    text = "(float[8] x) => (float[8] noisy, float[8] plain, float[8] muted) {"
+    text += (
+        "n = RandomNormalLike(x) noisy = Add(x, n) plain = Neg(x) z = Sub(n, n) muted = Add(x, z) }"
+    )
+    result = cli(write_model(tmp_path / "m.onnx", text), "-c", 50).passed()
+    assert (result.model["session"]["excused"], result.model["checked"]) == (["noisy"], 50)
+    assert "m:noisy" in result.out.splitlines()[-1]
+
+
+def test_a_random_output_must_still_be_finite(cli, tmp_path):
+    text = "(float[1] x) => (float[1] y) { n = RandomUniformLike<low=-0.002>(x) y = Sqrt(n) }"
+    result = cli(write_model(tmp_path / "m.onnx", text), "-c", 20_000)
+    result.failed("nonfinite")
+    assert result.model["checked"] == 0
+
+
+@pytest.mark.parametrize(
+    ("body", "weakness"),
+    [("y = Sub(x, x)", "same for every sample"), ("z = Sub(x, x) y = Div(z, z)", "NaN")],
+)
+def test_a_baseline_that_proves_little_is_a_warning(cli, tmp_path, body, weakness):
+    model = write_model(tmp_path / "m.onnx", f"(float[8] x) => (float[8] y) {{ {body} }}")
+    (finding,) = cli(model, "-c", 5).passed().report["findings"]
+    assert finding["kind"] == "weak-check"
+    assert weakness in finding["message"]

@@ -1,0 +1,133 @@
+"""Workers, schedules, pacing and reloads, alone and in generated combinations."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from builders import doubler
+
+from stress.engine.pacing import RequestQueue
+
+SECOND = 10**9
+
+
+@pytest.mark.parametrize(("sessions", "mismatches"), [("shared", 1), ("own", 3)])
+def test_workers_split_the_count_and_share_one_baseline(cli, fault, sessions, mismatches):
+    model = cli(*fault("flip", at=200), "-c", 1000, "--workers", 3, "--sessions", sessions).model
+    assert [worker["inferences"] for worker in model["workers"]] == [334, 333, 333]
+    assert (model["checked"], model["mismatches"]) == (1000, mismatches)
+
+
+def test_ordered_gives_each_model_the_whole_duration_in_turn(cli, tmp_path):
+    report = (
+        cli(doubler(tmp_path, "a"), doubler(tmp_path, "b"), "-d", "0.5s", "--schedule", "ordered")
+        .passed()
+        .report
+    )
+    assert min(model["seconds"] for model in report["models"]) >= 0.5
+    assert report["seconds"] >= 1
+
+
+def test_interleaved_models_advance_in_step(cli, fault, tmp_path):
+    run = cli(
+        doubler(tmp_path), *fault("clean", work_us=500), "-d", "0.3s", "--schedule", "interleave"
+    )
+    fast, slow = (model["inferences"] for model in run.passed().report["models"])
+    assert abs(fast - slow) <= 1
+
+
+def test_a_stall_shows_in_the_latency_of_those_that_waited(cli, fault):
+    model = cli(*fault("stall", size=500_000, at=300), "--rate", 1000, "-c", 1500).passed().model
+    assert model["latency_ms"]["p99"] > 400 > model["pacing"]["service_ms"]["p99"]
+    assert model["seconds"] >= 1.499
+
+
+@pytest.mark.parametrize("arrivals", ["constant", "poisson"])
+def test_overload_drops_requests_and_fails(cli, fault, arrivals):
+    pacing = ["--rate", "1e9", "--queue-size", 50, "--arrivals", arrivals]
+    result = cli(*fault("clean"), "-d", "0.5s", *pacing)
+    assert "was not held" in result.failed("threshold")["message"]
+    assert result.model["pacing"]["dropped"] == pytest.approx(5e8, rel=0.02)
+    assert result.model["pacing"]["backlog"] <= 50
+
+
+def test_reloads_are_counted_and_timed(cli, fault):
+    reloads = cli(*fault("clean"), "-c", 100, "--reload-every", 10).passed().model["reloads"]
+    assert reloads["count"] == 10
+    assert min(reloads["load_ms"]["min"], reloads["unload_ms"]["min"]) > 0
+
+
+def drain(queue, now):
+    return list(iter(lambda: queue.take(now), None))
+
+
+def test_requests_fall_due_on_schedule_however_late_they_are_taken():
+    assert drain(RequestQueue(4, 1, None, None), SECOND) == [n * SECOND // 4 for n in range(5)]
+    assert drain(RequestQueue(4, 2, None, None), SECOND - 1) == [0, 0, SECOND // 2, SECOND // 2]
+    full = RequestQueue(100, 1, 10, None)
+    assert (len(drain(full, SECOND - 1)), full.dropped) == (10, 90)
+
+
+def test_poisson_gaps_are_exponential():
+    gaps = np.diff(drain(RequestQueue(1000, 1, 10**6, np.random.default_rng(1)), 20 * SECOND))
+    assert [gaps.mean(), gaps.std()] == pytest.approx([1e6, 1e6], rel=0.03)
+
+
+def test_without_a_rate_bursts_wait_for_room():
+    queue = RequestQueue(None, 5, 2, None)
+    assert [queue.take(now) for now in range(7)] == [0, 0, 2, 2, 3, 5, 5]
+    assert queue.dropped == 0
+
+
+def combination(seed):
+    pick = random.Random(seed).choice
+    schedule = pick(["concurrent", "ordered", "interleave"])
+    flags = ["--schedule", schedule, "--workers", pick([1, 2, 3])]
+    flags += pick([[], ["--isolate"]]) if schedule != "interleave" else []
+    flags += pick([[], ["--sessions", "own"], ["--reload-every", 90]])
+    flags += pick([[], ["--rate", 800], ["--rate", 800, "--arrivals", "poisson"], ["--burst", 4]])
+    flags += pick([[], ["--atol", 1e-4], ["--rtol", 1e-3]])
+    flags += pick(
+        [
+            [],
+            ["--input", "x.json"],
+            ["--input", "x.json", "--reference", "x.json"],
+            ["--cpu-reference"],
+        ]
+    )
+    return flags, pick(["low", "nan", "stale", "error", "crash"]), pick([False, True])
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_in_any_combination_health_passes_and_a_one_off_fault_fails(cli, fault, tmp_path, seed):
+    flags, kind, as_plan = combination(seed)
+    (tmp_path / "x.json").write_text(json.dumps([[n / 64 for n in range(64)]]))
+    (tmp_path / "plan.toml").write_text(
+        '[[model]]\npath = "other.onnx"\n[[model]]\npath = "model.onnx"'
+    )
+    models = ["plan.toml"] if as_plan else ["other.onnx", "model.onnx"]
+    fault("clean", "other")
+    healthy = cli(*models, *fault("clean")[1:], "-c", 300, *flags)
+    # A busy test machine may fail to hold the rate, which is no false alarm about the model.
+    assert [f for f in healthy.failing if f["kind"] != "threshold"] == []
+    assert [model["checked"] for model in healthy.report["models"]] == [300, 300]
+    faulty = cli(*models, *fault(kind, at=60)[1:], "-c", 300, *flags)
+    assert faulty.code == 1
+    assert {f["model"] for f in faulty.failing if f["kind"] != "threshold"} == {"model"}
+
+
+def test_interference_measures_each_model_alone_and_in_company(cli, fault, tmp_path):
+    models = [fault("clean", name, work_us=100)[0] for name in "ab"]
+    result = cli("interference", *models, *fault("clean", "c"), "-d", "6s")
+    assert result.code == 0, result.err
+    measured = json.loads((result.folder / "interference.json").read_text())
+    assert [sorted(row["beside"]) for row in measured["rows"]] == [
+        ["b", "c"],
+        ["a", "c"],
+        ["a", "b"],
+    ]
+    assert all(row["with_all"]["value"] > 0 for row in measured["rows"])
+    assert "Best measured: --intra-threads" in result.out
+    assert cli("interference", models[0], *fault("flip"), "-d", "3s").code == 1
+    cli("interference", *models * 10, "-d", "3s").refused("--duration")

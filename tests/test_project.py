@@ -1,0 +1,89 @@
+"""The rules that keep the code and the docs in shape."""
+
+import ast
+import re
+import subprocess
+import sys
+import tomllib
+
+from builders import doubler
+from conftest import ROOT
+
+from stress.cli.options import OPTIONS
+
+# A package may import the modules at the top of `stress`, and these.
+MAY_IMPORT = {
+    "tensors": set(),
+    "graph": {"tensors"},
+    "samples": {"tensors", "graph"},
+    "runtime": {"tensors", "graph"},
+    "engine": {"tensors", "graph", "samples", "runtime"},
+    "verdict": set(),
+    "report": {"verdict"},
+    "supervisor": {"tensors", "samples", "verdict"},
+    "cluster": {"tensors", "verdict", "supervisor"},
+    "cli": {"tensors", "verdict", "report", "supervisor", "cluster"},
+    "tui": {"report"},
+}
+OWNERS = {"onnxruntime": {"runtime"}, "distributed": {"cluster"}, "textual": {"tui"}}
+
+
+def imports():
+    for file in (*ROOT.glob("stress/**/*.py"), *ROOT.glob("tui/*.py")):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for module in (
+                    [node.module]
+                    if isinstance(node, ast.ImportFrom)
+                    else [a.name for a in node.names]
+                ):
+                    yield file, file.parent.name, module.split(".")
+
+
+def test_imports_go_one_way():
+    for file, package, (top, *rest) in imports():
+        assert package in OWNERS.get(top, {package}), file
+        assert top != "tui" or package == "tui" or file == ROOT / "stress/cli/main.py", file
+        assert top != "pickle", file
+        if top == "stress" and rest and rest[0] in MAY_IMPORT and file.name != "__main__.py":
+            assert rest[0] in {package, *MAY_IMPORT.get(package, ())}, file
+
+
+def test_a_headless_parent_loads_no_runtime_dashboard_or_dask(tmp_path):
+    code = (
+        "import sys; from stress.cli.main import main; main(); print(*sys.modules, file=sys.stderr)"
+    )
+    command = [sys.executable, "-c", code, doubler(tmp_path), "-c", "1"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "PASS" in run.stdout
+    assert not {"onnxruntime", "onnx", "numpy", "textual", "distributed"} & set(run.stderr.split())
+
+
+def test_telemetry_is_off_before_the_runtime_is_imported():
+    code = """
+import os, sys
+os.environ.pop("ORT_DISABLE_TELEMETRY")
+def hook(event, args):
+    if event == "import" and args[0] == "onnxruntime":
+        print(os.environ.get("ORT_DISABLE_TELEMETRY"))
+sys.addaudithook(hook)
+import stress.engine.server
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split()[0] == "1"
+
+
+def test_the_docs_name_every_option_and_link_only_to_what_exists():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    text = "".join(page.read_text(encoding="utf-8") for page in pages)
+    assert [option.flag for option in OPTIONS if option.flag not in text] == []
+    for page in pages:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), (page, target)
+
+
+def test_the_install_route_for_other_runtimes_lists_every_other_dependency():
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    names = [name for need in needs if (name := re.match(r"\w+", need)[0]) != "onnxruntime"]
+    assert f"pip install {' '.join(names)}" in (ROOT / "docs/providers.md").read_text(
+        encoding="utf-8"
+    )

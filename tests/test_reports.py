@@ -1,0 +1,177 @@
+"""What a run leaves behind, and the commands that read it."""
+
+import json
+import re
+import shlex
+import shutil
+import signal
+import socket
+import urllib.request
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import jsonschema
+import numpy as np
+import psutil
+import pytest
+from builders import doubler
+from conftest import ROOT, wait_until_measuring
+from prometheus_client.parser import text_string_to_metric_families
+
+from stress.report.stored import report_schema
+
+SCHEMA = json.loads((ROOT / "docs/report.schema.json").read_text())
+STORED = ROOT / "tests/stored"
+NASTY = "[red]<i x=\"&'>$(x) 模型"
+
+
+def test_the_published_schema_is_current():
+    assert json.loads(json.dumps(report_schema())) == SCHEMA, "run docs/make_schema.py"
+
+
+def test_every_report_fits_its_format_and_keeps_users_text_as_text(cli, fault, monkeypatch):
+    monkeypatch.setenv("SECRET_TOKEN", "hunter2")
+    models = [fault("broken", NASTY)[0], fault("clean", "fine")[0], *fault("flip")]
+    result = cli(
+        *models,
+        "-c",
+        1000,
+        "--rate",
+        "fine:9000",
+        "--reload-every",
+        "fine:500",
+        "--require",
+        "p50<1h",
+    )
+    jsonschema.validate(result.report, SCHEMA)
+    assert NASTY in result.out
+    assert all("hunter2" not in file.read_text() for file in result.folder.rglob("*.json*"))
+
+    cases = ElementTree.parse(result.folder / "junit.xml").iter("testcase")
+    outcomes = {(c.get("classname"), c.get("name")): [child.tag for child in c] for c in cases}
+    assert outcomes[NASTY, "error"] == outcomes["model", "mismatch"] == ["failure"]
+    assert (outcomes["fine", "mismatch"], outcomes["fine", "leak"]) == ([], ["skipped"])
+
+    tags, texts, page = set(), [], HTMLParser()
+    page.handle_starttag, page.handle_data = lambda tag, _: tags.add(tag), texts.append
+    page.feed(html := (result.folder / "report.html").read_text())
+    assert "svg" in tags
+    assert not tags & {"i", "script", "img"}
+    assert NASTY in texts
+    assert not re.search("https?://|\x1b", html)
+
+    command = next(
+        line for line in result.out.splitlines() if "replay " in line and "-error" in line
+    )
+    assert cli(*shlex.split(command)[2:]).code == 1
+
+
+def test_metrics_are_served_on_loopback(cli, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+        cli(doubler(tmp_path), "--metrics", port).refused("cannot listen")
+    process = cli.start(doubler(tmp_path, NASTY), "-d", "forever", "--metrics", port)
+    wait_until_measuring(process)
+    assert {c.laddr.ip for c in psutil.Process(process.pid).net_connections()} == {"127.0.0.1"}
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    text = direct.open(f"http://127.0.0.1:{port}/metrics").read().decode()
+    samples = {s.name: s for family in text_string_to_metric_families(text) for s in family.samples}
+    assert samples["modelstress_inferences_total"].labels["model"] == NASTY
+    assert samples["modelstress_inferences_total"].value > 0 == samples["modelstress_failing"].value
+    process.send_signal(signal.SIGINT)
+    cli.finish(process).passed()
+
+
+@pytest.mark.parametrize("kind", ["flip", "jitter", "error", "crash"])
+def test_a_bundle_replays_elsewhere_and_passes_once_the_fault_is_mended(cli, fault, tmp_path, kind):
+    model, *library = fault(kind)
+    first = cli(model, *library, "-c", 1000)
+    found = first.failing[0]
+    shutil.move(first.folder / found["failure"]["bundle"], tmp_path / "sent")
+    model.unlink()
+    cli("replay", "sent").refused("--custom-ops")
+    cli("replay", "sent", *library).failed(found["kind"], found["cause"])
+    cli("replay", "sent/failure.json", *library, "--model", fault("clean")[0]).passed()
+
+
+def test_a_bundle_holds_the_evidence_and_only_the_first_few_are_kept(cli, fault):
+    result = cli(*fault("sticky"), "-c", 1000, "--seed", 5)
+    bundles = sorted((result.folder / "failures").iterdir())
+    saved = json.loads((bundles[0] / "failure.json").read_text())
+    inputs, expected, actual = (
+        np.load(bundles[0] / f"{n}.npz") for n in ("inputs", "expected", "actual")
+    )
+    assert (len(bundles), saved["cause"], saved["seed"]) == (3, "session-state", 5)
+    assert saved["model_sha256"] == result.model["info"]["sha256"]
+    assert (inputs["x"] == expected["y"]).all()
+    assert np.argwhere(expected["y"] != actual["y"]).tolist() == [[0, 0]]
+    cli("replay", result.folder).refused("Name one")
+
+
+def test_a_crash_with_fresh_inputs_keeps_the_very_inputs_of_that_call(cli, fault):
+    saved = []
+    for kind in ("crash", "error"):
+        result = cli(*fault(kind), "-c", 1000, "-p", 0)
+        saved.append(
+            np.load(result.folder / result.failing[0]["failure"]["bundle"] / "inputs.npz")["x"]
+        )
+    assert (saved[0] == saved[1]).all()
+
+
+def test_a_bundle_cannot_make_the_runtime_write_a_file(cli, fault, tmp_path):
+    result = cli(*fault("flip"), "-c", 1000)
+    file = result.folder / result.failing[0]["failure"]["bundle"] / "failure.json"
+    saved = json.loads(file.read_text())
+    saved["plan"]["save_samples"] = str(tmp_path / "planted")
+    saved["plan"]["models"][0]["session_config"] = {
+        "ep.context_file_path": str(tmp_path / "planted")
+    }
+    file.write_text(json.dumps(saved))
+    replayed = cli("replay", file, *fault("flip")[1:])
+    assert "Left out ep.context_file_path" in replayed.out
+    assert "planted" not in json.dumps(replayed.report)
+
+
+def test_compare_gates_on_outputs_findings_and_comparability(cli, fault, monkeypatch):
+    def compare(*args):
+        return cli("compare", *args, "--max-slowdown", 1e9, out=False)
+
+    model = [*fault("host", size=2), "-c", 50]
+    before, again = cli(*model).folder, cli(*model).folder
+    assert (compare(before, again).code, "bit for bit" in compare(before, again).out) == (0, True)
+    failing = compare(before, cli(*model, "--require", "max<1ns").folder)
+    assert (failing.code, "NEW" in failing.out) == (1, True)
+    reseeded = compare(before, cli(*model, "--seed", 2).folder)
+    assert (reseeded.code, "NOT COMPARABLE" in reseeded.out) == (2, True)
+    monkeypatch.setenv("FAULTY_HOST", "1")
+    changed = cli(*model).folder
+    assert (compare(before, changed).code, compare(before, changed, "--atol", 1e-5).code) == (1, 0)
+    compare(before, before / "junit.xml").refused("not a modelstress report")
+
+
+@pytest.mark.parametrize(("factor", "code"), [(1, 0), (0.95, 0), (0.7, 1), (2, 0)])
+def test_compare_judges_speed_against_its_noise(cli, tmp_path, factor, code):
+    report = json.loads((STORED / "1/report.json").read_text()) | {
+        "findings": [],
+        "verdict": "pass",
+    }
+    model = report["models"][0]
+    for name, speed in (("a.json", 1000), ("b.json", 1000 * factor)):
+        model["throughput_per_s"] = speed
+        model["series"] = [
+            model["series"][0] | {"throughput_per_s": speed + n % 3} for n in range(20)
+        ]
+        (tmp_path / name).write_text(json.dumps(report))
+    assert cli("compare", "a.json", "b.json", out=False).code == code
+
+
+@pytest.mark.parametrize("version", sorted(STORED.iterdir()), ids=lambda path: path.name)
+def test_what_each_released_format_stored_still_opens(cli, version):
+    assert "still there" in cli("compare", version, version, out=False).out
+    cli("replay", version / "bundle").failed("reference")
+    cli(version / "plan.toml").passed()
+
+
+def test_a_report_from_a_newer_release_says_so(cli, tmp_path):
+    (tmp_path / "new.json").write_text('{"schema": 99}')
+    cli("compare", "new.json", "new.json", out=False).refused("newer release")

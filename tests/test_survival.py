@@ -1,0 +1,209 @@
+"""Crashes, hangs, signals and a hostile environment end in an honest report."""
+
+import json
+import os
+import pty
+import resource
+import signal
+import time
+
+import numpy as np
+import psutil
+import pytest
+from builders import doubler, write_model
+from conftest import wait_for, wait_until_measuring
+
+
+def engines(process):
+    return wait_for(lambda: psutil.Process(process.pid).children())
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_crash_names_its_model_call_signal_and_library(cli, fault):
+    result = cli(fault("clean", "bystander")[0], *fault("crash"), "-d", "forever")
+    finding = result.failed("crash")
+    failure = finding["failure"]
+    assert (finding["model"], failure["signal"], failure["phase"]) == (
+        "model",
+        "SIGSEGV",
+        "inference",
+    )
+    assert 600 < failure["inference"] < 700
+    assert "libfaults.so" in failure["stack"]
+    assert [model["state"] for model in result.report["models"]] == ["stopped", "crashed"]
+    assert np.load(result.folder / failure["bundle"] / "inputs.npz")["x"].shape == (1, 64)
+
+
+def test_a_crash_keeps_the_runtimes_last_words(cli, fault):
+    failure = cli(*fault("noisy"), "-c", 1000).failed("crash")["failure"]
+    assert (failure["signal"], failure["log"]) == ("SIGABRT", ["driver says hello"])
+
+
+def test_an_engine_that_exits_with_status_0_is_still_a_crash(cli, fault):
+    assert "status 0" in cli(*fault("exit"), "-c", 1000).failed("crash")["message"]
+
+
+def test_a_crash_on_the_users_input_while_choosing_samples(cli, tmp_path):
+    model = write_model(
+        tmp_path / "m.onnx", "(int32[2] a, int32[2] b) => (int32[2] y) { y = Div(a, b) }"
+    )
+    cli(model, "-c", 100).passed()
+    (tmp_path / "in.json").write_text(json.dumps({"a": [-(2**31)] * 2, "b": [-1, -1]}))
+    result = cli(model, "-c", 1, "--input", "in.json")
+    if result.code != 1:
+        pytest.skip("this CPU or runtime does not trap on the overflow")
+    bundle = result.folder / result.failed("crash")["failure"]["bundle"]
+    assert np.load(bundle / "inputs.npz")["b"].tolist() == [-1, -1]
+
+
+def test_a_killed_engine_blames_nobody(cli, tmp_path):
+    process = cli.start(doubler(tmp_path, "one"), doubler(tmp_path, "two"), "-d", "forever")
+    wait_until_measuring(process)
+    engines(process)[0].kill()
+    finding = cli.finish(process).failed("crash")
+    assert finding["model"] is None
+    assert "SIGKILL while running" in finding["message"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "phase"),
+    [("hang", "inference"), ("load_hang", "loading"), ("unload_hang", "clean-up")],
+)
+def test_a_hang_is_named_and_leaves_nothing_running(cli, fault, kind, phase):
+    process = cli.start(*fault(kind), "-c", 1000, "--timeout", "1s", "--load-timeout", "1s")
+    children = engines(process)
+    finding = cli.finish(process).failed("hang")
+    assert (finding["model"], finding["failure"]["phase"]) == ("model", phase)
+    assert all(map(gone, children))
+
+
+@pytest.mark.parametrize("kind", ["crash", "hang", "load_hang"])
+def test_isolated_models_outlive_a_neighbour(cli, fault, kind):
+    timeouts = ["--timeout", "1s", "--load-timeout", "2s"]
+    result = cli(
+        *fault(kind), "-m", fault("clean", "other")[0], "-c", 20_000, "--isolate", *timeouts
+    )
+    assert [finding["model"] for finding in result.failing] == ["model"]
+    assert result.report["models"][1]["checked"] == 20_000
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_the_group_interrupts_a_bounded_run(cli, tmp_path, number):
+    process = cli.start(doubler(tmp_path), "-d", "1h", start_new_session=True)
+    wait_until_measuring(process)
+    os.killpg(process.pid, number)
+    result = cli.finish(process)
+    assert (result.code, result.report["verdict"]) == (128 + number, "interrupted")
+    assert "<error" in (result.folder / "junit.xml").read_text()
+
+
+def test_stopping_an_open_ended_run_is_a_pass_and_nohup_keeps_going(cli, tmp_path):
+    def ignore_hangup():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+    process = cli.start(doubler(tmp_path), "-d", "forever", preexec_fn=ignore_hangup)
+    wait_until_measuring(process)
+    process.send_signal(signal.SIGHUP)
+    time.sleep(1)
+    assert process.poll() is None
+    process.send_signal(signal.SIGINT)
+    cli.finish(process).passed()
+
+
+def test_stopping_does_not_turn_a_stuck_call_into_a_pass(cli, fault):
+    process = cli.start(*fault("hang", at=30_000), "-d", "forever")
+    wait_until_measuring(process)
+    time.sleep(2)
+    process.send_signal(signal.SIGINT)
+    cli.finish(process).failed("hang")
+
+
+def test_stopping_while_loading_is_never_a_pass(cli, fault):
+    process = cli.start(*fault("load_hang"), "-d", "forever")
+    engines(process)
+    time.sleep(1)
+    process.send_signal(signal.SIGTERM)
+    assert cli.finish(process).code == 128 + signal.SIGTERM
+
+
+def test_a_second_signal_does_not_wait_for_a_slow_call(cli, fault):
+    process = cli.start(
+        *fault("stall", size=600_000_000, at=20_000), "-d", "forever", "--timeout", "1h"
+    )
+    wait_until_measuring(process)
+    for _ in range(2):
+        time.sleep(0.3)
+        process.send_signal(signal.SIGINT)
+    assert cli.finish(process).report["verdict"] in ("interrupted", "fail")
+
+
+def test_a_killed_parent_takes_its_engine_along_and_leaves_no_pass(cli, fault):
+    process = cli.start(*fault("hang", at=20_000), "-d", "forever")
+    wait_until_measuring(process)
+    children = engines(process)
+    process.kill()
+    wait_for(lambda: all(map(gone, children)))
+    report = cli.finish(process).report
+    assert (report["verdict"], report["complete"]) == ("interrupted", False)
+
+
+def test_a_suspended_run_is_no_hang_and_no_stall(cli, fault):
+    limits = ["--timeout", "1s", "--require", "max<1.5s", "--rate", 200, "--queue-size", 300]
+    process = cli.start(*fault("clean", work_us=2000), "-d", "2s", *limits, start_new_session=True)
+    wait_until_measuring(process)
+    os.killpg(process.pid, signal.SIGSTOP)
+    time.sleep(2.5)
+    os.killpg(process.pid, signal.SIGCONT)
+    assert cli.finish(process).passed().model["pacing"]["dropped"] == 0
+
+
+@pytest.mark.parametrize(("kind", "code"), [("clean", 0), ("flip", 1)])
+def test_a_closed_pipe_keeps_the_verdict(cli, fault, kind, code):
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = cli(*fault(kind), "-c", 1000, stdout=writer)
+    os.close(writer)
+    assert (result.code, result.report["exit_code"], result.err) == (code, code, "")
+
+
+@pytest.mark.parametrize(("kind", "code", "word"), [("clean", 2, "ERROR"), ("flip", 1, "FAIL")])
+def test_a_full_disk_is_never_a_pass(cli, fault, kind, code, word):
+    def small_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (900, 900))
+
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    result = cli(*fault(kind), "-c", 1000, preexec_fn=small_files, env=environment)
+    assert result.code == code
+    assert result.out.splitlines()[-1].startswith(word)
+    assert "cannot write the report" in result.out
+
+
+@pytest.mark.parametrize("ending", ["q", "hangup"])
+def test_the_dashboard_ends_in_a_report_on_a_real_terminal(cli, tmp_path, ending):
+    ours, theirs = pty.openpty()
+    os.set_blocking(ours, False)
+    terminal = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    process = cli.start(doubler(tmp_path), env=os.environ | {"TERM": "xterm"}, **terminal)
+    os.close(theirs)
+    screen = bytearray()
+
+    def shows(text):
+        try:
+            screen.extend(os.read(ours, 1 << 20))
+        except OSError:
+            time.sleep(0.01)
+        return text in screen
+
+    wait_for(lambda: shows(b"PASSING"))
+    if ending == "q":
+        os.write(ours, b"q")
+        wait_for(lambda: shows(b"every output checked"))
+        assert screen.rindex(b"\x1b[?1049l") < screen.index(b"versions")
+    os.close(ours)
+    cli.finish(process).passed()

@@ -108,11 +108,11 @@ def python_loop(model, inputs):
 
 def polygraphy_loop(model, inputs):
     from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
-    from polygraphy.comparator import CompareFunc, IterationResult
+    from polygraphy.comparator import IterationResult, SimpleCompareFunc
     from polygraphy.logger import G_LOGGER
 
     G_LOGGER.module_severity = G_LOGGER.ERROR
-    runner, compare = OnnxrtRunner(SessionFromOnnx(model)), CompareFunc.simple(atol=0, rtol=0)
+    runner, compare = OnnxrtRunner(SessionFromOnnx(model)), SimpleCompareFunc(atol=0, rtol=0)
     runner.activate()
     first = IterationResult(runner.infer(inputs))
 

@@ -24,7 +24,8 @@ MNIST = """(float[1,1,28,28] x) => (float[1,10] y) {
     p2 = MaxPool<kernel_shape=[3,3], strides=[3,3]>(r2)
     f = Flatten(p2) y = Gemm(f, w3, b3) }"""
 MLP = "(float[1,{0}] x) => (float[1,10] y) {{ h = MatMul(x, w1) r = Relu(h) y = MatMul(r, w2) }}"
-WIDE = "(float[1,3,{0},512] x) => (float[1,3,{0},512] y) {{ c = Conv<pads=[1,1,1,1]>(x, w) y = Relu(c) }}"
+WIDE = """(float[1,3,{0},512] x) => (float[1,3,{0},512] y) {{
+    c = Conv<pads=[1,1,1,1]>(x, w) y = Relu(c) }}"""
 DYNAMIC = """(float[1,256] x) => (float[n] y) {
     h = MatMul(x, w) f = Squeeze(h) keep = Greater(f, zero) y = Compress(f, keep) }"""
 

@@ -15,7 +15,7 @@ from stress.engine.prepare import Prepared, nonfinite_names
 from stress.runtime.ort import error_text
 from stress.runtime.session import Session
 from stress.tensors.compare import differences, same_bits, size_of, tensors_in
-from stress.tensors.poison import left_over_from
+from stress.tensors.poison import TELLING_BYTES, left_over_from
 from stress.tensors.types import Values, copied
 
 ROUNDS = 3
@@ -146,7 +146,7 @@ def held_sample(checker: Checker, sample: int, actual: Values) -> int | None:
     """The other sample whose baseline the wrong values come from, if there is one."""
     expected = checker.baselines[sample]
     for other, baseline in enumerate(checker.baselines):
-        if other != sample and left_over_from(baseline, expected, actual, least_bytes=12):
+        if other != sample and left_over_from(baseline, expected, actual, TELLING_BYTES):
             return other
     return None
 

@@ -1,5 +1,6 @@
 """Everything that one inference needs, made ready in advance so that the loop only calls it."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,13 +10,13 @@ import numpy as np
 from stress.engine.checker import Checker
 from stress.engine.prepare import Prepared
 from stress.runtime.session import Session
-from stress.tensors.compare import LARGE, difference, memcmp, same_bits, size_of
-from stress.tensors.poison import poison_for
+from stress.tensors.compare import LARGE, differences, memcmp, same_bits, size_of
+from stress.tensors.poison import TELLING_BYTES, poison_for
 from stress.tensors.quantize import dequantized, quantize
 from stress.tensors.types import ALIGNMENT, Value, Values, aligned_buffer, shapes_of
 from stress.units import KB
 
-ALWAYS_POISONED = 8 * KB  # up to here, poisoning costs too little to be worth skipping
+SMALL = 8 * KB  # up to here, poisoning costs next to nothing
 
 
 class Call(NamedTuple):
@@ -33,10 +34,10 @@ class OutputBuffer:
         arrays = {name: np.asarray(value) for name, value in like.items()}
         spans = [-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays.values()]
         self.size = sum(spans)
-        self.buffer, self.start = aligned_buffer(self.size)
-        self.memory = memoryview(self.buffer)[self.start : self.start + self.size]
+        self.buffer, start = aligned_buffer(self.size)
+        self.memory = memoryview(self.buffer)[start : start + self.size]
         self.views: dict[str, Any] = {}
-        offset = self.start
+        offset = start
         for (name, array), span in zip(arrays.items(), spans, strict=True):
             self.views[name] = np.ndarray(array.shape, array.dtype, self.buffer, offset)
             offset += span
@@ -53,7 +54,7 @@ class OutputBuffer:
     def matcher(self, expected: Values) -> Callable[[], bool]:
         image = self.image(expected)
         if self.size < LARGE:
-            return partial(self.buffer.startswith, image, self.start)
+            return partial(operator.eq, self.buffer, bytes(self.buffer))
         address = np.frombuffer(self.memory, np.uint8).ctypes.data
         return lambda: not memcmp(address, image, self.size)
 
@@ -90,10 +91,13 @@ def bound_calls(
 
 
 def could_pass_unwritten(expected: Values, previous: Values, checker: Checker) -> bool:
-    return size_of(expected) <= ALWAYS_POISONED or not all(
-        difference(name, value, previous[name], checker.tolerance)
-        for name, value in expected.items()
-    )
+    """Whether the previous answer, left where it is, would be taken for this one."""
+    size = size_of(expected)
+    found = differences(expected, previous, checker.tolerance)
+    if len(found) < len(expected):
+        return True
+    # Where it is cheap, poison also shows a single unwritten element for what it is.
+    return size < TELLING_BYTES or (size <= SMALL and any(d.differing < d.size for d in found))
 
 
 def allocating_calls(

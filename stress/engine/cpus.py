@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from stress.machine import CAN_PIN, allowed_cpus
+from stress.machine import allowed_cpus
 
 ALL_CPUS = allowed_cpus()
 LONGEST_STAY_NS = 1_000_000_000
@@ -14,9 +14,11 @@ libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def move_to(cpus: Iterable[int]) -> None:
-    if CAN_PIN:
-        with suppress(OSError):  # a CPU can go offline during a soak
-            os.sched_setaffinity(0, cpus)
+    """Through libc: os.sched_setaffinity would hold the GIL while it waits for a busy CPU."""
+    if libc:  # if it fails, as for a CPU that went offline, the thread stays where it is
+        bits = sum(1 << cpu for cpu in cpus)
+        mask = bits.to_bytes(8 * (bits.bit_length() // 64 + 1), "little")
+        libc.sched_setaffinity(0, ctypes.c_size_t(len(mask)), mask)
 
 
 @contextmanager
@@ -27,6 +29,14 @@ def running_on(cpus: Iterable[int]) -> Iterator[None]:
         yield
     finally:
         move_to(before)
+
+
+def wait_your_turn() -> None:
+    """Do not preempt on waking: the thread that loses its CPU may be holding the GIL."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def current_cpu() -> int | None:

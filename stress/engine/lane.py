@@ -114,7 +114,8 @@ class Lane:
         if self.state == "paused" or self.model.index in self.context.paused:
             return self.rest()
         elapsed = now() - self.origin
-        if self.number >= self.quota or elapsed >= self.duration_ns or self.context.halted:
+        timed_out = elapsed >= self.duration_ns and (self.number or self.queue)
+        if self.number >= self.quota or timed_out or self.context.halted:
             self.state = "done"
         if self.state != "running" or elapsed - self.reported >= self.report_ns:
             self.report()

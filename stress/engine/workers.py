@@ -7,7 +7,7 @@ import time
 from time import perf_counter_ns as now
 
 from stress.engine.context import Context
-from stress.engine.cpus import Tour, move_to
+from stress.engine.cpus import ALL_CPUS, Tour, move_to, wait_your_turn
 from stress.engine.lane import NEVER, Lane
 from stress.engine.model import Model
 from stress.errors import InputError
@@ -77,6 +77,8 @@ def serve_lanes(lanes: list[Lane], gate: threading.Barrier, suspensions: Suspens
     seat = first.worker + (model.first_worker if plan.schedule == "concurrent" else 0)
     cpus = (model.cpus[seat % len(model.cpus)],) if model.plan.pin else model.cpus
     move_to(cpus)
+    if plan.threads_at_once > len(ALL_CPUS) and not any(lane.model.plan.rate for lane in lanes):
+        wait_your_turn()
     tour = Tour(cpus, seat, plan.duration_s, first.quota) if CAN_PIN and len(cpus) > 1 else None
     for lane in lanes:
         lane.warm_up()

@@ -7,6 +7,7 @@ from stress.tensors.types import Array, Values, bits_of, dtype_name, is_float
 
 ALL_ONES = 0xFFFF_FFFF_FFFF_FFFF  # as a float, a NaN that arithmetic does not produce
 PATTERN = 0xA5A5_A5A5_A5A5_A5A5
+TELLING_BYTES = 12  # fewer could equal another sample's answer by chance
 
 
 def poison_for(expected: Array) -> Array:

@@ -240,5 +240,5 @@ def one_by_one(actions: tuple[Action, ...], models: tuple[int, ...]) -> tuple[St
 
 
 def safe_file_name(name: str, longest: int = 48) -> str:
-    safe = re.sub(r"[^\w.-]|^\.", "_", name)[:longest]
+    safe = re.sub(r"[^\w.-]|^\.|\.$", "_", name, flags=re.ASCII)[:longest]
     return safe if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"

@@ -86,6 +86,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     threads: float
     open_files: float
     other_cpu_percent: float = 0.0
+    allocated_bytes: float | None = None  # without mapped files, and with what was swapped out
     temperature_c: float | None = None
     clock_mhz: float | None = None
     gpu_memory_bytes: float | None = None

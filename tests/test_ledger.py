@@ -34,7 +34,7 @@ def test_a_week_stays_bounded_and_keeps_its_counts_peaks_and_slow_leak(tmp_path)
             ledger.take(
                 interval(model, step, 2**29 if odd else 2**17, failures={"mismatch": int(odd)}), t
             )
-        ledger.observe(t, {0: Usage(t, 100 * MB + 20 * t, 200, 9, 9)})
+        ledger.observe(t, {0: Usage(t, 300 * MB, 200, 9, 9, allocated_bytes=100 * MB + 20 * t)})
         if t % 36_000 == 0:
             folder.record(ledger.snapshot(t))
     ledger.close(WEEK)

@@ -36,7 +36,13 @@ def line_chart(
         return [title, Text("no figures yet" if rows > 0 else "", "dim")]
     ticks = charts.round_ticks(peak, max(2, min(5, rows // 2)))
     top = ticks[-1]
-    labels = {round((rows - 1) * (1 - tick / top)): show(tick) if tick else "0" for tick in ticks}
+    places = {(rows - 1) * (1 - tick / top): tick for tick in ticks}
+    # In a few rows, a tick that falls between two would be far from where it belongs.
+    labels = {
+        round(row): show(tick) if tick else "0"
+        for row, tick in places.items()
+        if rows > 10 or abs(row - round(row)) < 0.2
+    }
     margin = max(map(len, labels.values()))
     columns = max(2, width - margin - 2)
 

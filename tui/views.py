@@ -96,7 +96,7 @@ class ModelTable:
 
     def heading(self) -> Text:
         figures = "".join(self.cells(HEADINGS if self.roomy else SHORT_HEADINGS))
-        trend = "throughput, last minute" if self.spark > 23 else "trend"[: self.spark]
+        trend = "throughput" if self.spark >= 10 else "trend"[: self.spark]
         return Text(f" {'model':<{self.name}} {'state':<8}{figures} {trend}", "bold")
 
     def row(self, model: ModelReport, recent: Sequence[Point], failing: bool) -> Text:

@@ -26,6 +26,6 @@ def print_progress(run: Run, result: Future[Report]) -> None:
             if key not in shown and len(shown) < FINDINGS_SHOWN and not report.complete:
                 shown.add(key)
                 show(text(time.strftime("%Y-%m-%dT%H:%M:%S%z ")) + finding_line(finding))
-        if report.seconds >= next_line - LOOK_S / 2:
+        if report.seconds >= next_line - LOOK_S / 2 and not report.complete:
             show(progress_line(snapshot))
             next_line = report.seconds + (5 if report.seconds < 55 or report.plan.verbose else 60)

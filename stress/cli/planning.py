@@ -3,6 +3,7 @@
 Later layers win: a plan's top, its [[model]] table, flags for all models, flags for one.
 """
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -101,6 +102,8 @@ def as_test_case(folder: Path) -> Draft | None:
 
 
 def make_names_unique(drafts: list[Draft]) -> None:
+    for draft in drafts:  # macOS spells accents in file names otherwise than keyboards do
+        draft.name = unicodedata.normalize("NFC", draft.name)
     # Names become folder names, and some file systems ignore case.
     wanted, taken = {draft.name.lower() for draft in drafts}, set[str]()
     for draft in drafts:

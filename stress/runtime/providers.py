@@ -23,6 +23,8 @@ def short_name(provider: str) -> str:
 def find_provider(model: ModelPlan) -> str:
     plugged = plug_in(model.provider_library) if model.provider_library else ()
     available = {short_name(name): name for name in (*ort.get_available_providers(), *plugged)}
+    if model.provider_library and not plugged:
+        raise InputError(f"the plug-in {model.provider_library} found no device. Check the driver.")
     provider: str | None = available.get(short_name(model.provider))
     if provider is None:
         raise InputError(

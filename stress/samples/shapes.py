@@ -63,6 +63,8 @@ def open_size(spec: TensorSpec, axis: int, specs: Specs, hints: Hints, sizing: S
         return 1
     if is_cache(spec) and "encoder" not in label:
         return 0 if sizing.reading == OTHERS_ARE_ONE else max(1, LENGTHS[rung] // 4)
+    if is_cache(spec):
+        return LENGTHS[rung]
     if sizing.reading == OTHERS_ARE_ONE and not leads and not any(map(is_cache, specs)):
         return 1
     if sizing.reading == ONE_TOKEN and any(map(is_cache, specs)) and "encoder" not in label:

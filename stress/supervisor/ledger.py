@@ -154,7 +154,14 @@ class Ledger:
 
 def total(readings: list[Usage]) -> Usage:
     """All engines together. The machine's own sensors read the same for each."""
-    summed = ("memory_bytes", "cpu_percent", "threads", "open_files", "gpu_memory_bytes")
+    summed = (
+        "memory_bytes",
+        "allocated_bytes",
+        "cpu_percent",
+        "threads",
+        "open_files",
+        "gpu_memory_bytes",
+    )
     known = {name: [v for r in readings if (v := getattr(r, name)) is not None] for name in summed}
     return replace(readings[0], **{name: sum(values) for name, values in known.items() if values})
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from stress import __version__
 from stress.machine import allowed_cpus
@@ -59,30 +60,30 @@ class Sensors:
         if t >= self.next_slow_read:
             self.next_slow_read = t + SLOW_SENSORS_S
             self.temperature, self.clock = hottest(), clock_mhz()
-        figures = {}
+        found = {}
         for engine, pid in pids.items():
             with suppress(*UNREADABLE), (process := self.process(pid)).oneshot():
-                files = process.num_handles() if psutil.WINDOWS else process.num_fds()  # type: ignore[attr-defined, unused-ignore]
+                files = getattr(process, "num_handles" if psutil.WINDOWS else "num_fds")()
                 if memory := process.memory_info().rss:
-                    figures[engine] = (
-                        memory + swapped(pid),
-                        process.cpu_percent(),
-                        process.num_threads(),
-                        files,
+                    used = memory, process.cpu_percent(), process.num_threads(), files
+                    found[engine] = Usage(
+                        round(t, 2), *used, allocated_bytes=allocated(pid) or memory
                     )
-        ours = sum(cpu for _, cpu, _, _ in figures.values())
+        ours = sum(usage.cpu_percent for usage in found.values())
         others = round(max(0.0, sum(psutil.cpu_percent(percpu=True)) - ours), 1)
-        return {
-            engine: Usage(round(t, 2), *each, others, self.temperature, self.clock)
-            for engine, each in figures.items()
+        machine = {
+            "other_cpu_percent": others,
+            "temperature_c": self.temperature,
+            "clock_mhz": self.clock,
         }
+        return {engine: replace(usage, **machine) for engine, usage in found.items()}
 
 
-def swapped(pid: int) -> int:
-    """Leaked memory is never touched again, so it is the first to leave the resident set."""
+def allocated(pid: int) -> int:
+    """What a leak adds to. Mapped weights page in as they are used, and leaked pages swap out."""
     with suppress(OSError):
-        if match := re.search(rb"VmSwap:\s*(\d+)", Path(f"/proc/{pid}/status").read_bytes()):
-            return int(match[1]) * 1024
+        status = Path(f"/proc/{pid}/status").read_bytes()
+        return 1024 * sum(map(int, re.findall(rb"(?:RssAnon|RssShmem|VmSwap):\s*(\d+)", status)))
     return 0
 
 

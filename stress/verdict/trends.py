@@ -70,7 +70,7 @@ def can_judge_leaks(load: Load) -> bool:
 def leaks(load: Load, plan: Plan) -> dict[str, Finding]:
     found = {}
     for field, what, least in (
-        ("memory_bytes", "memory", plan.leak_limit),
+        ("allocated_bytes", "memory", plan.leak_limit),
         ("gpu_memory_bytes", "GPU memory", 8 * plan.leak_limit),
         ("threads", "the number of threads", HANDLE_LIMIT),
         ("open_files", "the number of open files", HANDLE_LIMIT),

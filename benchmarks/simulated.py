@@ -1,0 +1,140 @@
+"""What cannot be waited for or racked up: simulated.py week | simulated.py cluster [HOSTS]
+
+Made-up intervals go through the product's own ledger, run folder, Dask link and reports.
+"""
+
+import asyncio
+import logging
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from array import array
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from stress.cli.execute import write_reports
+from stress.engine.tally import fold
+from stress.facts import SampleInfo, SessionInfo
+from stress.messages import Chosen, Interval, Started
+from stress.plan import ModelPlan, Plan
+from stress.results import Usage
+from stress.supervisor.folder import RunFolder
+from stress.supervisor.ledger import Ledger
+from stress.supervisor.sensors import describe_machine
+from stress.units import MB
+
+SAMPLES = Path(__file__).parents[1] / "sample_models"
+RUN_S = 60
+TIMES = fold(array("q", np.random.default_rng(0).lognormal(12, 0.5, 2000).astype(np.int64)))
+
+
+def advance(ledger, t, seconds, state="running"):
+    for model in range(len(ledger.accounts)):
+        ledger.take(Interval(model, 0, state, seconds, TIMES.count, TIMES.count, service=TIMES), t)
+    ledger.observe(t, {0: Usage(t, 100 * MB, 198.5, 9, 9, 1.5, 80 * MB, 61, 3200)})
+
+
+def week():
+    plan = Plan(tuple(ModelPlan(file.stem, str(file)) for file in SAMPLES.glob("*.onnx")))
+    with tempfile.TemporaryDirectory() as out:
+        ledger, folder = Ledger(plan, describe_machine(), out), RunFolder(out)
+        for t in (*range(1, 3600), *range(3600, 7 * 86400 + 1, 5)):
+            advance(ledger, t, 1 if t < 3600 else 5)
+            if folder.is_due(t):
+                folder.record(ledger.snapshot(t))
+            if t % 86400 == 0:
+                size = sum(file.stat().st_size for file in Path(out).iterdir())
+                memory = psutil.Process().memory_info().rss
+                print(f"day {t // 86400}: folder {size / MB:.1f} MB, memory {memory / MB:.1f} MB")
+        ledger.ending.as_asked = True
+        ledger.close(t)
+        started = time.perf_counter()
+        report = write_reports(folder, ledger.report(t))
+        print(f"{report.verdict}; the reports took {time.perf_counter() - started:.2f} s")
+
+
+class SimulatedSupervisor:
+    def __init__(self, plan, _):
+        self.ledger, self.began = Ledger(plan, describe_machine(), None), time.monotonic()
+        self.ledger.activity, self.lock = "running", threading.Lock()
+        session = SessionInfo("CPUExecutionProvider", {}, 1, 1, True, 1, 1, True, (), (), "same")
+        for model in range(len(plan.models)):
+            self.ledger.take(Chosen(model, SampleInfo(5, 5, False, 0, (), (), "same"), (), {}), 0)
+            self.ledger.take(Started(model, session), 0)
+
+    def snapshot(self):
+        with self.lock:
+            return self.ledger.snapshot(time.monotonic() - self.began)
+
+    def stop(self, _):
+        raise RuntimeError("a simulated host lost touch with its controller")
+
+    def run(self):
+        for t in range(5, RUN_S + 1, 5):
+            time.sleep(5)
+            with self.lock:
+                advance(self.ledger, t, 5, "running" if t < RUN_S else "done")
+        self.ledger.ending.as_asked = True
+        self.ledger.close(RUN_S)
+        return self.ledger.report(RUN_S)
+
+
+async def serve_hosts(hosts, scratch):
+    """A real scheduler and real workers on loopback, whose supervisors are simulated."""
+    import dask
+    from distributed import Scheduler, Worker
+
+    from stress.cluster import host
+
+    host.Supervisor = SimulatedSupervisor
+    logging.disable(logging.ERROR)
+    quiet = {"worker.profile.enabled": False, "admin.tick.interval": "10s"}
+    quiet |= {"admin.system-monitor.gil.enabled": False, "admin.system-monitor.interval": "60s"}
+    quiet |= {"scheduler.work-stealing": False, "scheduler.active-memory-manager.start": False}
+    dask.config.set({f"distributed.{key}": value for key, value in quiet.items()})
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    async with Scheduler(dashboard=False, **local) as scheduler:
+        for n in range(hosts):
+            own = {"name": f"host{n:03}", "local_directory": scratch, "memory_limit": 0}
+            await Worker(scheduler.address, nthreads=1, **own, **local)
+        print(await asyncio.to_thread(measure_controller, scheduler.address, scratch))
+
+
+def measure_controller(address, scratch):
+    command = [sys.executable, "-m", "stress", SAMPLES, "--cluster", address, "-d", str(RUN_S)]
+    process = psutil.Popen([*command, "--out", f"{scratch}/run"], stdout=subprocess.PIPE, text=True)
+    readings, peak = [], 0
+    while process.poll() is None and process.status() != psutil.STATUS_ZOMBIE:
+        sockets = subprocess.check_output(["ss", "-tinpOH"], text=True).splitlines()
+        own = " ".join(line for line in sockets if f"pid={process.pid}," in line)
+        moved = [
+            sum(map(int, re.findall(rf"bytes_{way}:(\d+)", own))) for way in ("received", "sent")
+        ]
+        readings.append((time.monotonic(), sum(process.cpu_times()[:2]), *moved))
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(2)
+    # From when the files are out until just before the first host ends.
+    sent = next(n for n, row in enumerate(readings) if row[2] > 2 * MB)
+    seconds, cpu, down, up = np.subtract(readings[sent + 20], readings[sent])
+    return (
+        f"{process.communicate()[0].splitlines()[-1]}\ncontroller: {cpu / seconds:.0%} of a core, "
+        f"{peak / MB:.0f} MB at the peak, {down / seconds / 1024:.0f} KB/s in, "
+        f"{up / seconds / 1024:.1f} KB/s out, {readings[sent][3] / MB:.1f} MB sent at the start"
+    )
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "week":
+        week()
+    else:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+        )
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            asyncio.run(serve_hosts(int(sys.argv[2]) if sys.argv[2:] else 500, folder))

@@ -52,7 +52,6 @@ def week():
                 size = sum(file.stat().st_size for file in Path(out).iterdir())
                 memory = psutil.Process().memory_info().rss
                 print(f"day {t // 86400}: folder {size / MB:.1f} MB, memory {memory / MB:.1f} MB")
-        ledger.ending.as_asked = True
         ledger.close(t)
         started = time.perf_counter()
         report = write_reports(folder, ledger.report(t))
@@ -65,7 +64,7 @@ class SimulatedSupervisor:
         self.ledger.activity, self.lock = "running", threading.Lock()
         session = SessionInfo("CPUExecutionProvider", {}, 1, 1, True, 1, 1, True, (), (), "same")
         for model in range(len(plan.models)):
-            self.ledger.take(Chosen(model, SampleInfo(5, 5, False, 0, (), (), "same"), (), {}), 0)
+            self.ledger.take(Chosen(model, SampleInfo(5, 5, 0, 0, (), (), (), "same"), (), {}), 0)
             self.ledger.take(Started(model, session), 0)
 
     def snapshot(self):
@@ -80,7 +79,6 @@ class SimulatedSupervisor:
             time.sleep(5)
             with self.lock:
                 advance(self.ledger, t, 5, "running" if t < RUN_S else "done")
-        self.ledger.ending.as_asked = True
         self.ledger.close(RUN_S)
         return self.ledger.report(RUN_S)
 

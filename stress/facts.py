@@ -61,8 +61,9 @@ class ModelInfo(Struct, frozen=True):
 class SampleInfo(Struct, frozen=True):
     count: int
     from_files: int
-    twin: bool
+    twins: int
     references: int
+    unreferenced: tuple[str, ...]  # outputs that the references leave out
     recipes: tuple[Recipe, ...]
     output_shapes: tuple[Shape | None, ...]  # for the first sample; null for a container
     sha256: str
@@ -78,7 +79,7 @@ class SessionInfo(Struct, frozen=True):
     solo_ms: float
     preallocated: bool
     excused: tuple[str, ...]  # random outputs, checked for type, rank and finite values only
-    weaknesses: tuple[str, ...]
+    weaknesses: tuple[tuple[str, str], ...]  # each with its remedy
     baseline_sha256: str
 
 
@@ -140,6 +141,7 @@ class Evidence(Struct, frozen=True):
     retry_right: bool | None = None
     reloaded: bool = False  # the failing session was gone before the quiet steps
     had_company: bool = False
+    random_operator: bool = False  # the wrong output depends on one
     sessions: int = 1
     alone: Trial = Trial()
     fresh: Trial = Trial()

@@ -32,11 +32,15 @@ class Halt(Message, frozen=True):
     """End the load now. The steps that follow still run."""
 
 
+class Go(Message, frozen=True):
+    """Every engine is Ready."""
+
+
 class Exit(Message, frozen=True):
     pass
 
 
-Command = Setup | Do | Pause | Halt | Exit
+Command = Setup | Do | Pause | Halt | Go | Exit
 
 
 class Hello(Message, frozen=True):
@@ -106,9 +110,13 @@ class Refused(Message, frozen=True):
     input_rejected: bool = False
 
 
+class Ready(Message, frozen=True):
+    """The workers have warmed up."""
+
+
 class Done(Message, frozen=True):
     pass
 
 
 ModelEvent = Described | Trying | Chosen | Started | Interval | Failed | Explained
-Event = Hello | ModelEvent | Refused | Done
+Event = Hello | ModelEvent | Refused | Ready | Done

@@ -98,6 +98,9 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
 
     def __post_init__(self) -> None:
         refusals = {
+            "--samples counts random samples, and --input brings its own; keep one": (
+                self.samples and self.inputs
+            ),
             "--arrivals poisson needs a --rate": self.arrivals == "poisson" and not self.rate,
             "--reload-from needs --reload-every": (
                 self.reload_from == "memory" and not self.reload_every
@@ -152,6 +155,13 @@ class Step(Struct, frozen=True):
     models: tuple[int, ...]
 
 
+class Replay(Struct, frozen=True):
+    """The failure that a plan runs again."""
+
+    model_sha256: str | None
+    inference: int
+
+
 class Plan(Struct, frozen=True):
     models: tuple[ModelPlan, ...]
     count: int | None = None
@@ -170,7 +180,8 @@ class Plan(Struct, frozen=True):
     leak_limit: int = 2 * MB
     verbose: int = 0
     save_samples: str | None = None
-    replay: bool = False  # the input failed once, so failing on the CPU too is no usage error
+    remainder_on_first: bool = False  # as dpdk-test-mldev splits a count
+    replay: Replay | None = None
     script: tuple[Step, ...] | None = None  # replaces the steps that the schedule implies
 
     def __post_init__(self) -> None:
@@ -207,6 +218,13 @@ class Plan(Struct, frozen=True):
     def threads_at_once(self) -> int:
         workers = [model.workers for model in self.models]
         return sum(workers) if self.schedule == "concurrent" else max(workers)
+
+    def share(self, workers: int, worker: int) -> int:
+        """A worker's part of the count."""
+        each, rest = divmod(self.count or 0, workers)
+        if self.remainder_on_first:
+            return each + (rest if worker == 0 else 0)
+        return each + (worker < rest)
 
     def engine_of(self, model: int) -> int:
         return model if self.isolate else 0

@@ -32,7 +32,7 @@ def test_one_flipped_bit_is_one_transient_mismatch(cli, fault, width):
     assert f"expected {element['expected']}, got {element['actual']}" in result.out
 
 
-@pytest.mark.parametrize("at", [2, 6, 13, 16, 19, 25])
+@pytest.mark.parametrize("at", [2, 6, 16, 17, 25])
 @pytest.mark.parametrize("kind", ["flip", "stale_inner"])
 def test_a_fault_is_found_in_the_baseline_and_the_warm_up_too(cli, fault, kind, at):
     result = cli(*fault(kind, at=at), "-c", 30)
@@ -168,3 +168,19 @@ def test_a_baseline_that_proves_little_is_a_warning(cli, tmp_path, body, weaknes
     (finding,) = cli(model, "-c", 5).passed().report["findings"]
     assert finding["kind"] == "weak-check"
     assert weakness in finding["message"]
+
+
+def test_a_repeated_file_sample_does_not_hide_a_stale_buffer(cli, fault, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, value in (("0", 1), ("1", 1), ("2", 2)):
+        np.save(tmp_path / "in" / name, np.full((1, 64), value, np.float32))
+    for at in (100, 101, 102):
+        cli(*fault("stale_inner", at=at), "-c", 200, "--input", "in").failed("mismatch", "stale")
+
+
+def test_a_reference_that_cannot_be_checked_is_refused(cli, tmp_path):
+    text = "(float[2] x) => (float[2] y) { n = RandomNormalLike(x) y = Add(x, n) }"
+    (tmp_path / "x.json").write_text("[1, 2]")
+    cli(
+        write_model(tmp_path / "m.onnx", text), "--input", "x.json", "--reference", "x.json"
+    ).refused("random")

@@ -62,7 +62,7 @@ def files(tmp_path):
 def test_every_form_of_the_same_sample_meets_the_same_reference(cli, files, inputs):
     flags = [word for path in inputs for word in ("--input", path)]
     samples = cli("add.onnx", "-c", 4, *flags, "--reference", "y.bin").passed().model["samples"]
-    assert (samples["from_files"], samples["twin"], samples["references"]) == (1, True, 1)
+    assert (samples["from_files"], samples["twins"], samples["references"]) == (1, 1, 1)
 
 
 def test_inputs_that_no_file_gives_are_generated_to_fit(cli, files):
@@ -118,6 +118,7 @@ def test_a_missed_reference_states_the_tolerance_that_would_pass(cli, tmp_path):
         ("x.npy", b"not numpy", "not a readable"),
         ("x.npz", b"PK\x03\x04", "not a readable"),
         ("x.pb", b"\xff\xff\xff", "not a readable"),
+        ("x.npy.bak", b"\x93NUMPY" + bytes(10), "End its name in .npy"),
         ("x.csv", b"1,2,3,4,5,6,7,8\n", "not a tensor file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -187,7 +188,7 @@ def test_a_plan_from_windows_works_from_anywhere_and_flags_override_it(cli, tmp_
     (tmp_path / "job/data").mkdir(parents=True)
     doubler(tmp_path / "job/data", shape="[n,4]")
     np.save(tmp_path / "job/data/x.npy", np.ones((3, 4)))
-    plan = """count = 7
+    plan = """duration = "1ns"
     atol = 1e-6
     [[model]]
     path = 'data\\double.onnx'
@@ -197,7 +198,7 @@ def test_a_plan_from_windows_works_from_anywhere_and_flags_override_it(cli, tmp_
     [[model]]
     path = "data/double.onnx"
     shape = { x = [[2, 4], [5, 4]] }
-    rate = 5000
+    rate = 100
     require = ["p99<1h"]
     """
     (tmp_path / "job/plan.TOML").write_bytes(plan.replace("\n", "\r\n").encode("utf-8-sig"))

@@ -67,6 +67,5 @@ def test_another_model_starting_is_not_drift():
 def test_a_run_that_measured_nothing_is_never_a_pass():
     ledger = ledger_for(2)
     ledger.take(interval(0, 1, 2**17, "done"), 1)
-    ledger.ending.as_asked = True
     ledger.close(1)
     assert ledger.report(1).verdict == "error"

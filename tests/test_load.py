@@ -119,7 +119,7 @@ def test_in_any_combination_health_passes_and_a_one_off_fault_fails(cli, fault, 
 
 def test_interference_measures_each_model_alone_and_in_company(cli, fault, tmp_path):
     models = [fault("clean", name, work_us=100)[0] for name in "ab"]
-    result = cli("interference", *models, *fault("clean", "c"), "-d", "6s")
+    result = cli("interference", *models, *fault("clean", "c"), "-d", "9s")
     assert result.code == 0, result.err
     measured = json.loads((result.folder / "interference.json").read_text())
     assert [sorted(row["beside"]) for row in measured["rows"]] == [
@@ -131,3 +131,18 @@ def test_interference_measures_each_model_alone_and_in_company(cli, fault, tmp_p
     assert "Best measured: --intra-threads" in result.out
     assert cli("interference", models[0], *fault("flip"), "-d", "3s").code == 1
     cli("interference", *models * 10, "-d", "3s").refused("--duration")
+
+
+def test_isolated_models_start_together_after_the_slowest_warm_up(cli, fault):
+    slow = fault("clean", "slow", work_us=100_000)
+    report = (
+        cli(fault("clean")[0], *slow, "--isolate", "--warmup", 20, "-d", "0.5s").passed().report
+    )
+    assert (
+        abs(report["models"][0]["series"][-1]["t"] - report["models"][1]["series"][-1]["t"]) < 1.5
+    )
+
+
+def test_a_rate_that_is_held_meets_the_same_throughput(cli, tmp_path):
+    result = cli(doubler(tmp_path), "-d", "1s", "--rate", 4, "--require", "throughput>=4/s")
+    assert result.passed().model["seconds"] == 1

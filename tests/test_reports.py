@@ -91,7 +91,8 @@ def test_a_bundle_replays_elsewhere_and_passes_once_the_fault_is_mended(cli, fau
     model.unlink()
     cli("replay", "sent").refused("--custom-ops")
     cli("replay", "sent", *library).failed(found["kind"], found["cause"])
-    cli("replay", "sent/failure.json", *library, "--model", fault("clean")[0]).passed()
+    mended = cli("replay", "sent/failure.json", *library, "--model", fault("clean")[0]).passed()
+    assert "not the model file that failed" in mended.out
 
 
 def test_a_bundle_holds_the_evidence_and_only_the_first_few_are_kept(cli, fault):
@@ -157,7 +158,7 @@ def test_compare_judges_speed_against_its_noise(cli, tmp_path, factor, code):
     }
     model = report["models"][0]
     for name, speed in (("a.json", 1000), ("b.json", 1000 * factor)):
-        model["throughput_per_s"] = speed
+        model["throughput_per_s"], model["pacing"] = speed, None
         model["series"] = [
             model["series"][0] | {"throughput_per_s": speed + n % 3} for n in range(20)
         ]

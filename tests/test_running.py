@@ -109,6 +109,8 @@ def test_a_bad_model_is_refused_before_any_stress(cli, tmp_path, content, cause)
         (["--shape", "z=1x4"], "no input named 'z'"),
         (["--shape", "x=2x4"], "expected shape 1x4"),
         (["--batch", "3"], "cannot take a batch"),
+        (["--session-config", "dubble:a=1"], "Did you mean 'double'"),
+        (["--samples", "3", "--input", "double.onnx"], "--samples"),
         (["--rate", "dubble:5"], "Did you mean 'double'"),
         (["--seed", "double:5"], "whole run"),
         (["--require", "p99<5"], "needs a unit"),
@@ -145,3 +147,15 @@ def test_modules_in_the_users_folder_are_not_imported_by_the_engine(cli, tmp_pat
     (tmp_path / "onnxruntime.py").write_text("raise SystemExit(9)")
     monkeypatch.setenv("PYTHONSAFEPATH", "1")  # as it is for the installed command
     cli(doubler(tmp_path), "-c", 1).passed()
+
+
+def test_a_folder_is_searched_at_any_depth_but_not_its_run_folders(cli, tmp_path):
+    for folder in ("a", "b/onnx", ".cache", "old-run"):
+        (tmp_path / "zoo" / folder).mkdir(parents=True)
+        doubler(tmp_path / "zoo" / folder, "model")
+    (tmp_path / "zoo/old-run/intervals.jsonl").touch()
+    (tmp_path / "zoo/a/loop").symlink_to(tmp_path / "zoo")
+    assert [m["name"] for m in cli("zoo", "-c", 1).passed().report["models"]] == [
+        "model",
+        "model-2",
+    ]

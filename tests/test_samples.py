@@ -216,3 +216,11 @@ def test_inspect_describes_a_model_and_leaves_no_folder(cli, tmp_path):
     ):
         assert expected in result.out
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_tolerance_does_not_change_the_samples(cli, tmp_path):
+    plain, loose = (
+        cli(doubler(tmp_path), "-c", 1, *flags).passed() for flags in ([], ["--atol", 5])
+    )
+    assert plain.model["samples"] == loose.model["samples"]
+    assert "Lower --atol" in loose.out

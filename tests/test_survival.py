@@ -117,9 +117,9 @@ def test_stopping_an_open_ended_run_is_a_pass_and_nohup_keeps_going(cli, tmp_pat
 
 
 def test_stopping_does_not_turn_a_stuck_call_into_a_pass(cli, fault):
-    process = cli.start(*fault("hang", at=30_000), "-d", "forever")
+    process = cli.start(*fault("hang", at=70), "-d", "forever", "--rate", 100)
     wait_until_measuring(process)
-    time.sleep(2)
+    time.sleep(1)
     process.send_signal(signal.SIGINT)
     cli.finish(process).failed("hang")
 
@@ -133,18 +133,16 @@ def test_stopping_while_loading_is_never_a_pass(cli, fault):
 
 
 def test_a_second_signal_does_not_wait_for_a_slow_call(cli, fault):
-    process = cli.start(
-        *fault("stall", size=600_000_000, at=20_000), "-d", "forever", "--timeout", "1h"
-    )
+    process = cli.start(*fault("stall", size=600_000_000, at=70), "-d", "forever", "--rate", 100)
     wait_until_measuring(process)
     for _ in range(2):
-        time.sleep(0.3)
+        time.sleep(0.7)
         process.send_signal(signal.SIGINT)
     assert cli.finish(process).report["verdict"] in ("interrupted", "fail")
 
 
 def test_a_killed_parent_takes_its_engine_along_and_leaves_no_pass(cli, fault):
-    process = cli.start(*fault("hang", at=20_000), "-d", "forever")
+    process = cli.start(*fault("hang", at=70), "-d", "forever", "--rate", 100)
     wait_until_measuring(process)
     children = engines(process)
     process.kill()
@@ -207,3 +205,18 @@ def test_the_dashboard_ends_in_a_report_on_a_real_terminal(cli, tmp_path, ending
         assert screen.rindex(b"\x1b[?1049l") < screen.index(b"versions")
     os.close(ours)
     cli.finish(process).passed()
+
+
+def test_a_call_that_returns_after_the_timeout_is_a_hang_too(cli, fault):
+    stalling = [*fault("stall", size=300_000), "-c", 1000]
+    cli(*stalling, "--timeout", "0.2s").failed("hang")
+    cli(*stalling, "--timeout", "5s").passed()
+
+
+def test_stopping_does_not_turn_a_stuck_reload_into_a_pass(cli, fault, tmp_path):
+    process = cli.start(*fault("clean"), "-d", "forever", "--reload-every", 500)
+    wait_until_measuring(process)
+    fault("load_hang", "next")[0].replace(tmp_path / "model.onnx")
+    time.sleep(1)
+    process.send_signal(signal.SIGINT)
+    assert cli.finish(process).failed("hang")["failure"]["phase"] == "loading"

@@ -44,9 +44,7 @@ def test_a_slowdown_fails_or_warns_by_its_limits(cli, fault):
 
 
 def test_a_short_run_says_that_it_cannot_judge(cli, fault):
-    assert (
-        "too short a time to judge leaks" in cli(*fault("leak", size=4096), "-c", 500).passed().out
-    )
+    assert "too few calls, to judge leaks" in cli(*fault("leak", size=4096), "-c", 500).passed().out
 
 
 def test_requirements_show_what_was_observed(cli, tmp_path):
@@ -69,6 +67,11 @@ def test_requirements_show_what_was_observed(cli, tmp_path):
         (3600, lambda t: 2 * (t // 100), True),
         (3600, lambda t: max(0, t - 2500) / 10, True),
         (600, lambda t: t / 5 + t % 7, True),
+        (9, lambda t: 50 * (t // 2), True),
+        (28_800, lambda t: 1000 * (t // 6000), True),
+        (600, lambda t: 2 ** int(1 + t).bit_length(), True),
+        (600, lambda t: 30 * min(4, t // 40), False),
+        (600, lambda t: 30 * (t // 50 % 2), False),
         (20, lambda t: 0, False),
         (20, lambda t: 60 * min(t, 3), False),
         (10, lambda t: 60 * min(t, 8.5), False),

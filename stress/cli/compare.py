@@ -59,9 +59,16 @@ def main(arguments: Sequence[str]) -> int:
         show(text("NOT COMPARABLE", "bold yellow") + text(f": {'; '.join(reasons)}."))
         return 2
     if worse := [f"{row.model} {row.what}" for row in rows if row.worse]:
-        show(text("WORSE", "bold red") + text(f": {', '.join(worse)}."))
+        known = all(row.judgement == "still there" for row in rows if row.worse)
+        show(
+            text("STILL FAILING" if known else "WORSE", "bold red") + text(f": {', '.join(worse)}.")
+        )
         return 1
-    show(text("NO WORSE", "bold green") + text(": nothing got worse by more than is allowed."))
+    unjudged = ", ".join(f"{row.model} {row.what}" for row in rows if row.unjudged)
+    rest = f" Not judged: {unjudged}." if unjudged else ""
+    show(
+        text("NO WORSE", "bold green") + text(f": nothing got worse by more than is allowed.{rest}")
+    )
     return 0
 
 
@@ -84,12 +91,12 @@ def outputs(
         return Change(old.label, "outputs", *digests, judgement, worse)
 
     if not (old.checked and new.checked) or old.samples.sha256 != new.samples.sha256:
-        return change("not compared")
+        return change("not compared")._replace(unjudged=True)
     if old.session.baseline_sha256 == new.session.baseline_sha256:
         return change("the same, bit for bit")
     found = saved_differences(folders[0], folders[1], old.samples.count, tolerance)
     if found is None:
-        return change("DIFFERENT, and too large to be kept for a comparison by value", True)
+        return change("DIFFERENT in their bits; a baselines folder lacks their values", True)
     if not found:
         return change(
             "within the tolerance" if tolerance else "DIFFERENT in their bits", not tolerance

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -18,7 +19,9 @@ SAME_SIGNAL_S = 0.05  # `timeout` and shells signal a process and then its whole
 LOST_TERMINAL_S = 2.0
 
 
-def execute(run: Run, folder: RunFolder | None, view: Viewer | None = None) -> Report:
+def execute(
+    run: Run, folder: RunFolder | None, view: Viewer | None = None, more_to_come: bool = False
+) -> Report:
     result: Future[Report] = Future()
     received: dict[int, float] = {}
     hangup = getattr(signal, "SIGHUP", None)
@@ -40,20 +43,23 @@ def execute(run: Run, folder: RunFolder | None, view: Viewer | None = None) -> R
         if view and not viewed.wait(LOST_TERMINAL_S) and not os.isatty(1):
             os._exit(report.exit_code)  # a dashboard can wait for ever on a terminal that is gone
 
+    before = {}
     for name in ("SIGINT", "SIGTERM", "SIGBREAK", "SIGHUP"):
         number = getattr(signal, name, None)
         if number and (number != hangup or signal.getsignal(number) != signal.SIG_IGN):  # nohup
-            signal.signal(number, on_signal)
+            before[number] = signal.signal(number, on_signal)
     threading.Thread(target=work, daemon=True).start()
     try:
         if view:
             view(run, result)
-    finally:
-        viewed.set()
-        if view and not result.done():
-            run.stop(signal.SIGINT)
-        while not wait(result, 0.2):  # on Windows, only a timed wait lets signals in
-            pass
+    except Exception:  # a fault in showing a soak must not end it
+        traceback.print_exc()
+    viewed.set()
+    while not wait(result, 0.2):  # on Windows, only a timed wait lets signals in
+        pass
+    # After the last run they stay, so that a late signal cannot take the verdict along.
+    for number, handler in before.items() if more_to_come else ():
+        signal.signal(number, handler)
     report = result.result()
     if report.verdict == "error" and not any(model.inferences for model in report.models):
         raise InputError(report.reason)
@@ -67,7 +73,7 @@ def run_quietly(plan: Plan, out: str | None) -> Report:
 
 def describe(plan: Plan) -> Report:
     """Load the models on the CPU and choose their samples, with no run and no folder."""
-    return execute(Supervisor(plan.choosing_only(), None), None)
+    return execute(Supervisor(plan.choosing_only(), None), None, more_to_come=True)
 
 
 def wait(result: Future[Report], seconds: float) -> bool:

@@ -12,7 +12,17 @@ from stress.report import words
 from stress.report.terminal import labelled, show, text
 from stress.units import counted, show_bytes
 
-ALSO = ("reference", "custom_ops", "provider", "provider_library", "timeout", "load_timeout")
+ALSO = (
+    "reference",
+    "workers",
+    "atol",
+    "rtol",
+    "custom_ops",
+    "provider",
+    "provider_library",
+    "timeout",
+    "load_timeout",
+)
 
 
 def main(arguments: Sequence[str]) -> int:

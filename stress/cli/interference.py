@@ -31,7 +31,7 @@ OPTIONS = [option.key for group in ("inputs", "runtime") for option in GROUPS[gr
 OPTIONS += ["atol", "rtol", "workers", "isolate", "timeout", "load_timeout"]
 ROUNDS = 3
 SHORTEST_LEG_S = 0.1
-MATRIX_SHARE = 0.6  # of the budget
+MATRIX_SHARE = 0.5  # of the budget
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -76,8 +76,9 @@ def main(arguments: Sequence[str]) -> int:
     last = first
     for position, threads in enumerate(others):
         left_s = (args.duration - (time.monotonic() - started)) / (len(others) - position)
-        if last.verdict != "pass" or (leg_s := (left_s - overhead_s) / ROUNDS) < SHORTEST_LEG_S:
+        if last.verdict != "pass" or left_s <= 0:
             break
+        leg_s = max(SHORTEST_LEG_S, (left_s - overhead_s) / ROUNDS)
         retuned = replace(
             plan, models=tuple(replace(m, intra_threads=threads) for m in plan.models)
         )
@@ -90,7 +91,11 @@ def main(arguments: Sequence[str]) -> int:
     measured: Measured = matrix(reports, [threads for threads in others if threads not in reports])
     with accessing(root):
         (root / "interference.json").write_bytes(msgspec.json.format(msgspec.json.encode(measured)))
-    show(*show_interference(measured, cpu_budget()), f"reports: {root}")
+    show(
+        *show_interference(measured, cpu_budget()),
+        f"\nreports: {root}",
+        "PASS: no output was wrong",
+    )
     return 0
 
 
@@ -115,4 +120,4 @@ def measure(plan: Plan, groups: list[tuple[int, ...]], leg_s: float, out: Path) 
 
     folder = RunFolder(str(out))
     scripted = replace(plan, script=script, duration_s=leg_s, fail_fast=True, warmup=1)
-    return execute(Supervisor(scripted, folder), folder, print_progress)
+    return execute(Supervisor(scripted, folder), folder, print_progress, more_to_come=True)

@@ -1,9 +1,11 @@
 """The entry point: pick the command, and turn bad input into one message."""
 
 import importlib
+import os
 import signal
 import sys
 from concurrent.futures import Future
+from difflib import get_close_matches
 
 from stress.errors import InputError
 from stress.results import Report, Run
@@ -29,12 +31,18 @@ def dispatch(arguments: list[str]) -> int:
     if command in COMMANDS:
         run_command = importlib.import_module(f"stress.cli.{command}").main
         return int(run_command(rest, dashboard) if command == "replay" else run_command(rest))
+    if command.isalpha() and not os.path.exists(command):
+        for meant in get_close_matches(command, ("demo", *COMMANDS), n=1):
+            if meant != command:
+                raise InputError(f"{command}: no such file or command. Did you mean {meant!r}?")
     from stress.cli.run import demo, run_models
 
     return demo(rest, dashboard) if command == "demo" else run_models(arguments, dashboard)
 
 
 def dashboard(run: Run, result: Future[Report]) -> None:
+    from stress.cli.headless import print_progress
     from tui.app import Dashboard
 
     Dashboard(run, result.done).run()
+    print_progress(run, result)  # if the dashboard broke, the run goes on without it

@@ -221,5 +221,10 @@ def inference(args: argparse.Namespace) -> Plan:
     ordered = args.test == "inference_ordered"
     schedule = "ordered" if ordered else "interleave"
     return replace(
-        plan, models=models, count=args.repetitions, schedule=schedule, fail_fast=ordered
+        plan,
+        models=models,
+        count=args.repetitions,
+        schedule=schedule,
+        fail_fast=ordered,
+        remainder_on_first=True,
     )

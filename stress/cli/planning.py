@@ -3,8 +3,9 @@
 Later layers win: a plan's top, its [[model]] table, flags for all models, flags for one.
 """
 
+import itertools
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from stress.plan import ModelPlan, Plan, TensorFile
 MAX_MODELS = 1024
 HEADLESS_S = 10.0
 MODEL_SUFFIXES = (".onnx", ".ort")
+NOT_MODELS = ("intervals.jsonl", "pyvenv.cfg")  # mark a run folder and a Python environment
+LENGTH = {"count", "duration_s"}
 BY_NAME = ("shapes", "dims", "ranges", "constants")
 VALUE_CHECKS = ("references", "cpu_reference", "atol", "rtol")
 
@@ -49,9 +52,11 @@ def build_plan(paths: Sequence[str], flags: Sequence[Flag], open_ended: bool) ->
             raise InputError(f"{given}: over the limit of {MAX_MODELS} models. Split the run.")
     make_names_unique(drafts)
     common = sort_flags(flags, drafts)
+    if common.keys() & LENGTH:  # -d 8h must not end at a plan's count of 5
+        run = {key: value for key, value in run.items() if key not in LENGTH}
     run |= {key: value for key, value in common.items() if key not in ModelPlan.__struct_fields__}
     in_turn = run.get("schedule") == "ordered" and len(drafts) > 1
-    if not run.keys() & {"count", "duration_s"} and (in_turn or not open_ended):
+    if not run.keys() & LENGTH and (in_turn or not open_ended):
         run["duration_s"] = HEADLESS_S
     models = tuple(model_plan(draft, common, run.get("compare", True)) for draft in drafts)
     return Plan(models, **run)
@@ -77,17 +82,23 @@ def find_models(path: Path) -> list[Draft]:
             if not path.is_file():
                 raise InputError(f"{path}: not a regular file. Name a model file.")
             return [Draft(path.stem, str(path))]
-        if case := as_test_case(path):
-            return [case]
-        cases = (as_test_case(child) for child in sorted(path.iterdir()) if child.is_dir())
-        drafts = [Draft(file.stem, str(file)) for file in model_files(path)] + list(
-            filter(None, cases)
-        )
+        drafts = list(itertools.islice(models_under(path), MAX_MODELS + 1))
     if not drafts:
         raise InputError(f"{path}: no .onnx or .ort file or test case in this folder. Name one.")
     if odd := next((draft.path for draft in drafts if not draft.path.isprintable()), None):
         raise InputError(f"{odd}: its name is not printable text. Rename it.")
     return drafts
+
+
+def models_under(folder: Path) -> Iterator[Draft]:
+    if case := as_test_case(folder):
+        yield case
+        return
+    yield from (Draft(file.stem, str(file)) for file in model_files(folder))
+    for child in sorted(folder.iterdir()):
+        foreign = child.name.startswith(".") or any((child / mark).exists() for mark in NOT_MODELS)
+        if child.is_dir() and not foreign and not folder.resolve().is_relative_to(child.resolve()):
+            yield from models_under(child)
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -4,15 +4,16 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
+import msgspec
+from msgspec.structs import asdict, replace
 
 from stress.cli import values
 from stress.cli.execute import Viewer
 from stress.cli.parser import Parser
-from stress.cli.planning import Draft, sort_flags
+from stress.cli.planning import Draft, layered, sort_flags
 from stress.cli.run import add_output_options, run_plan
 from stress.errors import InputError
-from stress.plan import ModelPlan, Plan, TensorFile
+from stress.plan import ModelPlan, Plan, Replay, TensorFile
 from stress.report.stored import read_stored
 from stress.report.terminal import show
 from stress.results import Bundle
@@ -20,11 +21,13 @@ from stress.supervisor.sensors import describe_machine
 from stress.verdict.failures import when
 
 DESCRIPTION = """\
-Run a saved failure's input again, up to well past the call that failed, or for a minute.
+Run a saved failure's input again, up to well past the call that failed, or for a minute;
+-c and -d replace both limits, and the other options the saved settings.
 PATH is a folder under a run's failures/. Exits 1 if it fails again."""
 OPTIONS = ["count", "duration", "timeout", "load_timeout", "workers", "pin", "intra_threads"]
 OPTIONS += ["custom_ops", "provider", "provider_option", "provider_library", "device_id"]
 OPTIONS += ["session_config", "atol", "rtol", "ref_atol", "ref_rtol", "verbose"]
+CHANGE_BITS = ("provider", "provider_options", "device_id", "session_config", "intra_threads")
 LONGEST_S = 60.0
 EXTRA_CALLS = 1000
 MOST_WORKERS = 64
@@ -43,10 +46,16 @@ def main(arguments: Sequence[str], dashboard: Viewer) -> int:
     args = parser.read(arguments)
     folder = find_bundle(Path(args.path))
     bundle = read_stored(folder / "failure.json", Bundle)
-    model = model_of(bundle, folder, args.model)
-    typed = sort_flags(args.flags, [Draft(model.name, model.path)])
-    own = {key: typed.pop(key) for key in typed.keys() & set(ModelPlan.__struct_fields__)}
-    model = replace(model, **{k: tuple(v) if isinstance(v, list) else v for k, v in own.items()})
+    saved = model_of(bundle, folder, args.model)
+    typed = sort_flags(args.flags, [Draft(saved.name, saved.path)])
+    own = layered(
+        asdict(saved), {k: typed.pop(k) for k in typed.keys() & set(ModelPlan.__struct_fields__)}
+    )
+    model = msgspec.convert(own, ModelPlan)
+    if bundle.failure.kind != "reference" and any(
+        getattr(saved, k) != getattr(model, k) for k in CHANGE_BITS
+    ):
+        model = replace(model, references=())
     then, failure = bundle.plan, bundle.failure
     length = {
         "count": (2 * failure.inference + EXTRA_CALLS) * model.workers,
@@ -62,10 +71,18 @@ def main(arguments: Sequence[str], dashboard: Viewer) -> int:
         shmsize=then.shmsize,
         timeout_s=then.timeout_s,
         load_timeout_s=then.load_timeout_s,
-        replay=True,
+        replay=Replay(
+            bundle.model_sha256, failure.inference if failure.phase == "inference" else 0
+        ),
     )
     show(f"Replaying {failure.kind} in {bundle.model}, seen at {when(failure)} on {failure.time}.")
-    return run_plan(replace(plan, **length, **typed), args, dashboard)
+    try:
+        return run_plan(replace(plan, **length, **typed), args, dashboard)
+    except InputError as error:
+        used = [name for each in then.models if each.name == model.name for name in each.custom_ops]
+        if used and not model.custom_ops:
+            raise InputError(f"{error} The run that failed used {', '.join(used)}.") from None
+        raise
 
 
 def find_bundle(path: Path) -> Path:
@@ -94,8 +111,9 @@ def model_of(bundle: Bundle, folder: Path, given: str | None) -> ModelPlan:
             f"--model FILE (sha256 {bundle.model_sha256})."
         ) from None
     inputs, expected = folder / "inputs.npz", folder / "expected.npz"
-    if bundle.failure.sample is not None and not inputs.is_file():
-        raise InputError(f"{inputs}: missing from the bundle. Copy the whole folder again.")
+    needed = {inputs: bundle.failure.sample is not None, expected: bool(bundle.failure.differences)}
+    for file in (file for file, is_needed in needed.items() if is_needed and not file.is_file()):
+        raise InputError(f"{file}: missing from the bundle. Copy the whole folder again.")
     has_reference = expected.is_file() and holds_here(bundle)
     was_reference = bundle.failure.kind == "reference"
     tolerance = then.reference_tolerance

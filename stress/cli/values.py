@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stress.errors import suggest
 from stress.plan import EVERY_TENSOR, Requirement, Scaling, Shape, TensorFile
 from stress.units import LARGEST, NUMBER, parse_bytes, parse_number, parse_seconds, parse_whole
 
@@ -55,6 +54,12 @@ def assignment(text: str, form: str) -> tuple[str, str]:
 
 def setting(text: str) -> dict[str, str]:
     return dict([assignment(text, "NAME=VALUE")])
+
+
+def runtime_setting(text: str) -> dict[str, str]:
+    if ":" in text.partition("=")[0]:  # the runtime would ignore a misspelt model's name
+        raise ValueError("expected KEY=VALUE or MODEL:KEY=VALUE")
+    return setting(text)
 
 
 def shape(text: str) -> Shape:
@@ -104,7 +109,7 @@ def requirement(text: str) -> dict[str, list[Requirement]]:
     metric, relation, amount = match[1].lower(), match[2], match[3]
     metric = SPELLINGS.get(metric, metric)
     if metric not in (known := (*LATENCIES, "throughput", "memory")):
-        raise ValueError(f"there is no metric {metric!r}. {suggest(metric, known).rstrip('.')}")
+        raise ValueError(f"there is no metric {metric!r}. Choose from {', '.join(known)}")
     example = {"throughput": "/s", "memory": "MB"}.get(metric, "ms")
     if re.fullmatch(NUMBER, amount.lower()):
         raise ValueError(f"{amount} needs a unit, as in {amount}{example}")

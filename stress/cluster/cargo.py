@@ -69,6 +69,7 @@ def with_saved_samples(model: ModelPlan, compare: bool, has_references: bool) ->
         ranges={},
         constants={},
         batch=None,
+        samples=None,
         cpu_reference=False,
         ref_atol=tolerance.atol,
         ref_rtol=tolerance.rtol,

@@ -22,8 +22,9 @@ from stress.cluster.connect import Cluster
 from stress.cluster.fleet import Fleet
 from stress.plan import Plan
 from stress.results import Finding, Report, Snapshot
+from stress.supervisor.engines import LONGEST_TICK_S
 from stress.supervisor.folder import RunFolder
-from stress.supervisor.run import LONGEST_TICK_S, Supervisor
+from stress.supervisor.run import Supervisor
 from stress.supervisor.sensors import describe_machine
 from stress.units import MB
 
@@ -89,7 +90,7 @@ class Controller:
         ending, members = self.fleet.ending, self.fleet.members.values()
         ending.over = self.collector.final = True
         ending.signal = next(iter(self.user_signals), None)
-        ending.as_asked = all(
+        ending.cut_short = not all(
             m.finished and m.latest and m.latest.report.verdict == "pass" for m in members
         )
         self.publish()
@@ -167,6 +168,8 @@ class Controller:
             for name in active:
                 self.silent_s[name] += passed
                 self.look_at(name, futures[name])
+                if not self.fleet.members[name].active:
+                    futures[name].release()  # a host that is still out there takes this as a stop
             if looked - published >= self.period_s - LOOK_S / 2:
                 published = looked
                 self.publish()
@@ -191,7 +194,6 @@ class Controller:
                 member.lose(f"{type(error).__name__}: {error}"[:300], self.t)
             else:
                 self.finish(name, host.unpack(last), files)
-            future.release()
         elif self.hosts[name].address not in self.registered:
             member.lose("its worker left the cluster", self.t)
         elif self.silent_s[name] > SILENT_S + 4 * self.period_s:

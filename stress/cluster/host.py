@@ -27,7 +27,8 @@ from stress.supervisor.series import Series
 from stress.units import MB
 
 POLL_S = 0.5
-ORPHANED_S = 10.0
+ORPHANED_S = 120.0
+RUNNING = ("executing", "long-running")
 SMALL_BASELINES = 2 * MB
 
 
@@ -102,11 +103,15 @@ class Link:
     def accompany(self) -> Snapshot:
         # Listening has a thread of its own, since it blocks when the scheduler is gone.
         threading.Thread(target=self.listen, daemon=True).start()
+        task, orphaned = self.worker.get_current_task(), False
         with ThreadPoolExecutor(1) as pool:
             result = pool.submit(self.run.run)
             result.add_done_callback(lambda _: self.over.set())
             while not self.over.wait(self.job.period_s):
-                if time.monotonic() - self.heard > ORPHANED_S:
+                # The scheduler cancels the tasks of a client that has gone.
+                wanted = getattr(self.worker.state.tasks.get(task), "state", "") in RUNNING
+                if not orphaned and (not wanted or time.monotonic() - self.heard > ORPHANED_S):
+                    orphaned = True
                     self.run.stop(signal.SIGTERM)
                 with suppress(Exception):
                     update = [str(self.worker.name), pack(self.run.snapshot(), 0)]
@@ -116,7 +121,7 @@ class Link:
     def listen(self) -> None:
         while not self.over.is_set():
             with suppress(Exception):
-                self.obey(msgspec.json.decode(self.variable.get(timeout=ORPHANED_S), type=Orders))
+                self.obey(msgspec.json.decode(self.variable.get(timeout=10), type=Orders))
             self.over.wait(max(POLL_S, self.job.period_s / 4))
 
     def obey(self, orders: Orders) -> None:

@@ -20,8 +20,10 @@ def main() -> None:
         # Elsewhere the engine ends when its command pipe does, which takes the GIL to notice.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     # Whatever native code prints goes to the log, and cannot garble the events.
-    events = os.fdopen(os.dup(1), "wb")
+    commands, events = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    # On Windows, loading a library can block on a standard input that a thread is reading.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     native_stack.install()
     faulthandler.enable()
     if sys.platform != "win32":
@@ -29,7 +31,7 @@ def main() -> None:
 
     from stress.engine.server import serve
 
-    serve(os.fdopen(os.dup(0), "rb"), events)
+    serve(commands, events)
 
 
 main()

@@ -2,13 +2,14 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from stress.beacons import Beacon, Phase
 from stress.engine.calls import spoil_before_release
-from stress.engine.checker import Checker, Fault
+from stress.engine.checker import Checker, Fault, without
 from stress.engine.cpus import running_on
 from stress.engine.failures import FailureLog, Place
 from stress.engine.prepare import Prepared, nonfinite_names
@@ -41,7 +42,7 @@ class BaselineTaker:
         self.session, self.prepared, self.log, self.beacon = session, prepared, log, beacon
         self.model, self.on_device = prepared.source.model, on_device
         self.results: list[list[Result]] = [[] for _ in prepared.samples]
-        self.calls = 0
+        self.calls = self.last_sample = 0
         self.failures: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
 
@@ -86,7 +87,7 @@ class BaselineTaker:
     def call(self, sample: int) -> None:
         inputs, results = self.prepared.samples[sample], self.results[sample]
         for _ in range(TRIES):
-            self.calls += 1
+            self.calls, self.last_sample = self.calls + 1, sample
             place = Place(Phase.BASELINE, self.calls, 0, sample, opens_session=self.calls == 1)
             phase = Phase.FIRST_INFERENCE if self.on_device and not results else Phase.BASELINE
             started = time.perf_counter()
@@ -117,17 +118,17 @@ class BaselineTaker:
                 same_bits(later[0].outputs[name], r.outputs[name]) for r in later
             )
             odd += min(wrong, 1) if agree else wrong
-        return odd >= min(2, repeats) > 0
+        return odd >= 2 or odd == repeats == 1
 
     def consensus(self, results: list[Result], excused: set[str]) -> Result:
         """The first output, unless the next two agree that it was wrong."""
 
         def agree(one: Result, other: Result) -> bool:
-            wanted = {name: value for name, value in one.outputs.items() if name not in excused}
+            wanted = without(one.outputs, excused)
             return not differences(wanted, other.outputs, self.model.run_tolerance)
 
         outvoted = len(results) > 2 and agree(*results[1:3]) and not agree(*results[:2])
-        return results[outvoted]
+        return results[1] if outvoted else results[0]
 
     def record(self, result: Result, faults: list[Fault], checker: Checker) -> None:
         if faults:
@@ -151,19 +152,26 @@ def held_sample(checker: Checker, sample: int, actual: Values) -> int | None:
     return None
 
 
-def weaknesses(checker: Checker) -> list[str]:
-    """Why agreeing with these baselines proves little."""
-    first = {n: value for n, value in checker.baselines[0].items() if n not in checker.excused}
-    found = []
-    if first and not any(size_of(baseline) for baseline in checker.baselines):
-        found.append("its outputs are empty")
-    elif first and len(checker.baselines) > 1:
-        if not any(differences(first, other, checker.tolerance) for other in checker.baselines[1:]):
-            found.append("its outputs are the same for every sample")
-    elif first and all(a.size > 1 and (a == a.flat[0]).all() for a in tensors_in(first)):
-        found.append("its outputs hold one constant value")
+def weaknesses(checker: Checker) -> Iterator[tuple[str, str]]:
+    """Why agreeing with these baselines proves little, and what would help."""
+    first, *others = map(checker.compared, checker.baselines)
+    real_inputs = "Give realistic inputs with --input or --range."
+    if first and not any(map(size_of, (first, *others))):
+        yield "its outputs are empty", real_inputs
+    elif first and others and not any(differences(first, other, None) for other in others):
+        yield "its outputs are the same for every sample", real_inputs
+    elif first and others and not any(differences(first, o, checker.tolerance) for o in others):
+        yield "one sample's outputs would pass for another's", "Lower --atol or --rtol."
+    elif (
+        first
+        and not others
+        and all(a.size > 1 and (a == a.flat[0]).all() for a in tensors_in(first))
+    ):
+        yield "its outputs hold one constant value", real_inputs
     if names := set().union(*map(nonfinite_names, checker.baselines)):
-        found.append(f"its baseline holds NaN or infinity in {', '.join(map(repr, sorted(names)))}")
+        yield f"its baseline holds NaN or infinity in {', '.join(sorted(names))}", real_inputs
     if any(checker.excused & reference.keys() for reference in checker.prepared.references):
-        found.append("its random outputs cannot be compared with their reference")
-    return found
+        yield (
+            "its random outputs were not compared with their reference",
+            "Turn the randomness off.",
+        )

@@ -34,6 +34,9 @@ class Checker:
         # What is wrong with a baseline is reported once, not again with each copy of it.
         self.baseline_faults = [self.inherent_faults(*pair) for pair in enumerate(baselines)]
 
+    def compared(self, outputs: Values) -> Values:
+        return without(outputs, self.excused)
+
     def judge(self, sample: int, actual: Values) -> list[Fault]:
         baseline = self.baselines[sample]
         wrong = self.mismatches(sample, actual)
@@ -72,12 +75,15 @@ class Checker:
         return [Fault("nonfinite", found, self.baselines[sample])] if found else []
 
     def missed(self, sample: int, actual: Values) -> list[Fault]:
-        reference = self.prepared.references[sample]
-        if not (wanted := {n: value for n, value in reference.items() if n not in self.excused}):
+        if not (wanted := self.compared(self.prepared.references[sample])):
             return []
         real = dequantized(actual, self.prepared.info.outputs)
         found = differences(wanted, real, self.model.reference_tolerance)
         return [Fault("reference", found, wanted)] if found else []
+
+
+def without(values: Values, names: set[str]) -> Values:
+    return {name: value for name, value in values.items() if name not in names}
 
 
 def other_form(name: str, expected: Value, actual: Value) -> Difference | None:

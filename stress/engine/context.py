@@ -1,5 +1,6 @@
 """What all models and workers of one engine share."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,5 +16,6 @@ class Context:
     folder: Path | None
     beacons: list[Beacon]
     send: Callable[[Event], None]
+    go: threading.Event = field(default_factory=threading.Event)
     halted: bool = False
     paused: set[int] = field(default_factory=set)

@@ -48,6 +48,7 @@ class FailureLog:
         self.worst_miss = (0.0, 0.0)
         self.messages: set[str] = set()
         self.first_mismatch: Place | None = None
+        self.mismatched_outputs: set[str] = set()  # in the first mismatch
         self.first_cpu: int | None = None
         self.evidence = Evidence()
 
@@ -58,6 +59,7 @@ class FailureLog:
             if faults[0].kind == "mismatch":
                 if first := self.first_mismatch is None:
                     self.first_mismatch, self.first_cpu = place, cpu
+                    self.mismatched_outputs = {found.output for found in faults[0].differences}
                 seen, found = self.evidence, faults[0].differences
                 self.evidence = replace(
                     seen,

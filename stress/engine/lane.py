@@ -14,6 +14,7 @@ from stress.engine.calls import Call, make_calls, unchecked_call
 from stress.engine.failures import Place
 from stress.engine.model import Model
 from stress.engine.pacing import RequestQueue
+from stress.engine.stopwatch import Stopwatch
 from stress.engine.tally import Tally, fold
 from stress.engine.triage import first_look
 from stress.messages import Interval, WorkerState
@@ -34,29 +35,28 @@ class Lane:
         self.context, plan, workers = model.context, model.context.plan, model.plan.workers
         self.beacon = model.beacons[worker]
         # With samples of its own, a worker cannot be handed a right answer that another left.
-        every = range(len(model.prepared.samples))
+        every = model.prepared.distinct
         self.samples = every[worker::workers] if len(every) >= 2 * workers else every
         self.rotation: Iterator[tuple[Any, ...]] = iter(())
         self.calls: dict[int, Call] = {}
-        self.quota = NEVER if plan.count is None else share(plan.count, workers, worker)
+        self.quota = NEVER if plan.count is None else plan.share(workers, worker)
         self.duration_ns = int(plan.duration_s * 1e9) if plan.duration_s else NEVER
         self.report_ns = int(max(0.25, plan.threads_at_once / 256) * 1e9)
-        self.compares = plan.compare and len(self.checker.excused) < len(
-            model.prepared.info.outputs
-        )
+        self.compares = plan.compare and bool(self.checker.compared(self.checker.baselines[0]))
         self.queue = request_queue(model, worker)
         self.tally = Tally()
         self.state: WorkerState = "running"
         self.phase, self.number = Phase.WARM_UP, 0
         self.opening: tuple[Phase, int] | None = None  # the call that is its session's first
         self.errors_in_a_row = self.last_error = 0
-        # A lane's own time starts at `origin`, which moves on by whatever must not count.
-        self.origin = self.ended = self.paused_at = self.reported = 0
-        self.bind()
+        self.clock = Stopwatch()
+        self.ended = self.reported = 0
+        self.bind(model.last_sample)
 
-    def bind(self) -> None:
+    def bind(self, last_sample: int) -> None:
+        """Start after the sample whose answer may still lie in the runtime's own buffers."""
         model, session = self.model, self.model.session_of(self.worker)
-        turn = (self.number + self.worker) % len(self.samples)
+        turn = self.samples.index(last_sample) + 1 if last_sample in self.samples else 0
         order = [*self.samples[turn:], *self.samples[:turn]]
         if self.context.plan.compare:
             calls = make_calls(session, model.prepared, self.checker, order)
@@ -106,14 +106,15 @@ class Lane:
         self.phase, self.number = Phase.INFERENCE, 0
 
     def begin(self) -> None:
-        self.origin = now()
+        self.clock = Stopwatch()
         self.report()
 
     def turn(self, most: int, until: int) -> int:
         """Do what is due. Returns the nanoseconds for which there will be nothing to do."""
-        if self.state == "paused" or self.model.index in self.context.paused:
-            return self.rest()
-        elapsed = now() - self.origin
+        paused = self.model.index in self.context.paused and not self.context.halted
+        if paused or self.state == "paused":
+            return self.rest(paused)
+        elapsed = self.clock.elapsed()
         timed_out = elapsed >= self.duration_ns and (self.number or self.queue)
         if self.number >= self.quota or timed_out or self.context.halted:
             self.state = "done"
@@ -123,11 +124,13 @@ class Lane:
                 return 0
         if self.queue is None:
             left = min(TURN_NS, self.duration_ns - elapsed)
-            self.work(min(most, self.quota - self.number), min(until, self.origin + elapsed + left))
+            self.work(
+                min(most, self.quota - self.number), min(until, self.clock.origin + elapsed + left)
+            )
         elif (due := self.queue.take(elapsed + EARLY_NS * bool(self.queue.gap))) is None:
             return min(TURN_NS, int(self.queue.next_due) - elapsed - EARLY_NS)
         else:
-            due, before = self.origin + due, self.number
+            due, before = self.clock.origin + due, self.number
             self.work(1, until)
             if self.number > before:
                 self.tally.queued.append(max(self.ended - due, self.tally.service[-1]))
@@ -142,23 +145,18 @@ class Lane:
             most = min(most, every - (self.number + 1) % every)
         self.repeat(most, until)
 
-    def rest(self) -> int:
-        paused = self.model.index in self.context.paused and not self.context.halted
-        if paused and self.state == "running":
-            self.state, self.paused_at = "paused", now()
-            self.report()
-        elif not paused:
-            if self.state == "paused":
-                self.origin += now() - self.paused_at
-            self.context.paused.discard(self.model.index)
-            self.state = "running"
+    def rest(self, paused: bool) -> int:
+        state: WorkerState = "paused" if paused else "running"
+        if state != self.state:
+            self.state = state
+            (self.clock.stop if paused else self.clock.resume)()
             self.report()
         return TURN_NS if paused else 0
 
     def skip(self, nanoseconds: int) -> None:
         """Leave out a time for which the whole process was suspended."""
         if self.state == "running":
-            self.origin += nanoseconds
+            self.clock.leave_out(nanoseconds)
             for times in (self.tally.service, self.tally.queued, self.tally.reloads):
                 if times and times[-1] > nanoseconds // 2:
                     times[-1] = max(times[-1] - nanoseconds, times[-2] if len(times) > 1 else 1000)
@@ -175,7 +173,7 @@ class Lane:
         self.tally.unloads.append(unload_ns)
         self.tally.loads.append(load_ns)
         self.tally.reloads.append(unload_ns + load_ns)
-        self.bind()
+        self.bind(self.beacon.cells[SAMPLE] if self.ended else self.model.last_sample)
         return True
 
     def place(self, number: int, sample: int) -> Place:
@@ -197,7 +195,7 @@ class Lane:
         if self.model.failures.wrong(place, faults, self.model.prepared.samples[sample], actual):
             self.tally.urgent = True
             first_look(self.model, place, actual)
-            self.origin += now() - started
+            self.clock.leave_out(now() - started)
         return True
 
     def on_error(self, place: Place, text: str) -> None:
@@ -219,7 +217,9 @@ class Lane:
 
     def report(self) -> None:
         tally, self.tally = self.tally, Tally()
-        elapsed = max(now() - self.origin, self.reported)
+        # A paced lane may only wake after its time is up.
+        last = max(self.duration_ns, self.ended - self.clock.origin)
+        elapsed = max(min(self.clock.elapsed(), last), self.reported)
         dropped = backlog = 0
         if self.queue and self.queue.gap:
             self.queue.admit(min(elapsed, self.duration_ns - 1))
@@ -247,10 +247,6 @@ class Lane:
         self.context.send(interval)
 
 
-def share(count: int, workers: int, worker: int) -> int:
-    return count // workers + (count % workers if worker == 0 else 0)
-
-
 def request_queue(model: Model, worker: int) -> RequestQueue | None:
     plan = model.plan
     if not (plan.rate or plan.burst or plan.queue_size):
@@ -259,7 +255,9 @@ def request_queue(model: Model, worker: int) -> RequestQueue | None:
     poisson = np.random.default_rng(seed) if plan.arrivals == "poisson" else None
     rate, count = plan.rate, model.context.plan.count
     if rate:  # in step with its share of the count, so that the workers end together
-        rate *= share(count, plan.workers, worker) / count if count else 1 / plan.workers
+        rate *= (
+            model.context.plan.share(plan.workers, worker) / count if count else 1 / plan.workers
+        )
     queue = RequestQueue(rate, plan.burst or 1, plan.queue_size, poisson)
     if queue.gap:  # spread over the gap, or the workers' requests would come as a burst
         queue.next_due = queue.gap * worker / plan.workers

@@ -1,7 +1,8 @@
 """A model's life cycle: initial, loaded, started, and back."""
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stress.beacons import Beacon, Phase
@@ -46,7 +47,7 @@ class Model:
         self.checker: Checker | None = None
         self.content: bytes | None = None
         self.load_ms = 0.0
-        self.calls = 0
+        self.calls = self.last_sample = 0
 
     def advance(self, action: Action) -> None:
         """Repeating a step does nothing, skipping one is refused, and a failed one is final."""
@@ -89,7 +90,7 @@ class Model:
                 self.content = Path(self.plan.path).read_bytes()
         for _ in range(self.plan.workers if own else 1):
             started = time.perf_counter()
-            with self.beacons[0].showing(Phase.LOADING):
+            with self.loading(self.beacons[0]):
                 self.sessions.append(open_or_refuse(self.plan, self.settings))
             self.load_ms = 1000 * (time.perf_counter() - started)
         self.opened = [False] * len(self.sessions)
@@ -103,15 +104,18 @@ class Model:
         taker = BaselineTaker(session, self.prepared, self.failures, self.beacons[0], on_device)
         with suppress(NoBaseline):
             self.checker = taker.take(self.cpus, plan.compare)
-        self.opened[0], self.calls = True, taker.calls
+        self.opened[0], self.calls, self.last_sample = True, taker.calls, taker.last_sample
         failures, errors = dict(taker.failures), dict(taker.errors)
         self.context.send(Interval(self.index, 0, None, failures=failures, errors=errors))
         if not (checker := self.checker):
             return
-        compared = [
-            {name: value for name, value in baseline.items() if name not in checker.excused}
-            for baseline in checker.baselines
-        ]
+        compared = list(map(checker.compared, checker.baselines))
+        given = [] if self.plan.test_case or self.plan.cpu_reference else self.prepared.references
+        if any(given) and not any(map(checker.compared, given)):
+            raise InputError(
+                f"{self.plan.name}: its reference cannot be checked, since those outputs are "
+                "random. Give inputs that turn the randomness off, or drop --reference."
+            )
         if plan.save_samples:
             folder = Path(plan.save_samples, self.plan.folder_name)
             save_samples(folder, self.prepared.samples, compared if plan.compare else [])
@@ -150,9 +154,14 @@ class Model:
         assert session
         return session
 
-    def open_session(self, beacon: Beacon, settings: Settings) -> Session:
-        # The runtime's threads would inherit the one CPU that their creator may be on.
+    @contextmanager
+    def loading(self, beacon: Beacon) -> Iterator[None]:
+        # A session's own threads inherit the CPUs of the thread that creates it.
         with beacon.showing(Phase.LOADING), running_on(self.cpus):
+            yield
+
+    def open_session(self, beacon: Beacon, settings: Settings) -> Session:
+        with self.loading(beacon):
             return Session(self.plan, settings, self.content)
 
     def reload(self, worker: int) -> tuple[int, int]:

@@ -38,6 +38,7 @@ class Prepared(NamedTuple):
     source: SampleSource
     origins: list[Origin]
     samples: list[Values]
+    distinct: list[int]  # the samples to rotate: a repeat would hide a stale buffer
     references: list[Values]  # empty for a sample that has none
     may_be_nonfinite: list[set[str]]  # outputs that are so on the CPU or in the reference too
     random_outputs: set[str]
@@ -62,7 +63,8 @@ def prepare(context: Context, index: int, provider: str, beacon: Beacon) -> Prep
             with_scaling(outputs, model.dequantize, graph, "--dequantize"),
         )
         context.send(Described(index, info))
-        unused = unused_names(model, inputs)
+        source = SampleSource(model, info, context.plan.seed)
+        unused = unused_names(model, inputs, set(*source.given[:1]))
         for name in unused.keys() - set(model.shared_names):
             raise InputError(unused[name])
 
@@ -71,9 +73,8 @@ def prepare(context: Context, index: int, provider: str, beacon: Beacon) -> Prep
             with beacon.showing(Phase.CHOOSING_SAMPLES):
                 return trial(session, values, context.plan.timeout_s / 2)
 
-        source = SampleSource(model, info, context.plan.seed)
         hints = {spec.name: hints_for(graph, spec.name) for spec in inputs}
-        samples = Chooser(source, hints, run).choose()
+        samples = Chooser(source, hints, run, on_device=provider != CPU).choose()
         references = references_for(source, samples)
     except InputError as error:
         raise type(error)(f"{model.name}: {error}") from None
@@ -84,6 +85,7 @@ def prepare(context: Context, index: int, provider: str, beacon: Beacon) -> Prep
         source,
         [sample.origin for sample in samples],
         [sample.inputs for sample in samples],
+        sorted({digest([sample.inputs]): n for n, sample in enumerate(samples)}.values()),
         references,
         [
             nonfinite_names(reference) | nonfinite_names(sample.outputs if on_cpu else {})
@@ -209,10 +211,10 @@ def writes_in_place(session: Session, samples: list[Sample]) -> bool:
         given, got = (shapes_of(values) for values in (inputs, outputs))
         if layouts.setdefault(given, got) != got:
             return False
-    poison = {name: poison_for(np.asarray(value)) for name, value in samples[0].outputs.items()}
+    poison = {name: poison_for(np.asarray(value)) for name, value in samples[-1].outputs.items()}
     buffers = {name: copied(value) for name, value in poison.items()}
     try:
-        session.bound(samples[0].inputs, buffers)()
+        session.bound(samples[-1].inputs, buffers)()
     except Exception:
         return False
     # The runtime leaves a bound output untouched when it is also an input.
@@ -224,8 +226,9 @@ def summarize(prepared: Prepared, outputs: Values) -> SampleInfo:
     return SampleInfo(
         count=len(origins),
         from_files=len(prepared.source.given),
-        twin=any(origin.twin for origin in origins),
+        twins=sum(origin.twin > 0 for origin in origins),
         references=sum(map(bool, prepared.references)),
+        unreferenced=tuple(n for n in outputs if not any(n in r for r in prepared.references)),
         recipes=tuple(dict.fromkeys(origin.recipe for origin in origins))[:16],
         output_shapes=shapes_of(outputs),
         sha256=digest(prepared.samples),

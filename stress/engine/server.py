@@ -18,7 +18,19 @@ from stress.engine.model import Model
 from stress.engine.triage import gather_evidence
 from stress.engine.workers import run_load
 from stress.errors import InputError, RejectedInput
-from stress.messages import Command, Do, Done, Event, Explained, Halt, Hello, Pause, Refused, Setup
+from stress.messages import (
+    Command,
+    Do,
+    Done,
+    Event,
+    Explained,
+    Go,
+    Halt,
+    Hello,
+    Pause,
+    Refused,
+    Setup,
+)
 from stress.plan import Step
 from stress.runtime.ort import installed_build, ort, share_arena
 
@@ -75,6 +87,9 @@ def listen(commands: BinaryIO, context: Context, steps: "queue.SimpleQueue[Step 
                 (context.paused.add if paused else context.paused.discard)(model)
             case Halt():
                 context.halted = True
+                context.go.set()
+            case Go():
+                context.go.set()
             case _:
                 steps.put(None)
                 return

@@ -45,7 +45,8 @@ def gather_evidence(model: Model) -> Evidence:
     in_load = place.phase != Phase.BASELINE
     company = plan.threads_at_once > 1 or (plan.schedule == "interleave" and len(plan.models) > 1)
     seen = replace(seen, calls=model.calls, sessions=len(model.sessions))
-    seen = replace(seen, had_company=company and in_load)
+    random = bool(model.failures.mismatched_outputs & model.prepared.random_outputs)
+    seen = replace(seen, had_company=company and in_load, random_operator=random)
     # Enough runs that a fault as frequent as it was under load would show ten times.
     runs = min(MOST_RUNS, max(2 * USUAL_RUNS, 10 * model.calls // seen.mismatches))
     beacon = model.beacons[place.worker]
@@ -84,7 +85,7 @@ def answers(model: Model, session: Session, place: Place) -> Iterator[int]:
         same = (not differences(known, outputs, checker.tolerance) for known in wrong)
         number = next((n for n, equal in enumerate(same) if equal), len(wrong))
         if number == len(wrong) < ANSWERS_KEPT:
-            wrong.append({n: copied(v) for n, v in outputs.items() if n not in checker.excused})
+            wrong.append({name: copied(v) for name, v in checker.compared(outputs).items()})
         yield number + 1
 
 

@@ -12,6 +12,7 @@ from stress.engine.lane import NEVER, Lane
 from stress.engine.model import Model
 from stress.errors import InputError
 from stress.machine import CAN_PIN
+from stress.messages import Ready
 
 TICK_S = 0.05
 LATE_TICK_NS = 300_000_000
@@ -49,7 +50,15 @@ def run_load(models: list[Model], context: Context) -> None:
         assignments = list(map(list, zip(*crews, strict=True)))
     else:
         assignments = [[lane] for crew in crews for lane in crew]
-    gate, suspensions = threading.Barrier(len(assignments) or 1), Suspensions()
+
+    def await_other_engines() -> None:
+        if context.plan.isolate:
+            context.go.clear()
+            context.send(Ready())
+            if not context.halted:
+                context.go.wait()
+
+    gate, suspensions = threading.Barrier(len(assignments) or 1, await_other_engines), Suspensions()
     problems: list[BaseException] = []
 
     def work(lanes: list[Lane]) -> None:

@@ -107,6 +107,10 @@ def show_interference(measured: Measured, cpus: int) -> Iterator[RenderableType]
             f"{worst.model} loses more than that, most of all to {rival}: suspect caches, memory "
             "bandwidth, thread pools or, for very short calls, the GIL (try --isolate)."
         )
+    if len(measured.settings) == 1:
+        untried = "Give a longer --duration to try" if measured.untried else "One CPU leaves no"
+        yield f"\n{untried} other thread settings."
+        return
     yield text("\nSpeed of all together, by thread setting", "bold")
     yield table(("setting", "speed"), ([flag(s), str(s.speed)] for s in measured.settings))
     best = max(measured.settings, key=lambda setting: setting.speed.value)

@@ -81,7 +81,9 @@ def not_checked(report: Report, model: ModelReport, kind: str) -> str | None:
     reasons = {
         "mismatch": None if model.checked else "output values were not compared",
         "nonfinite": None if report.plan.compare else "outputs were not checked",
-        "reference": None if model.samples and model.samples.references else "no reference",
+        "reference": None
+        if model.checked and model.samples and model.samples.references
+        else "no reference was compared",
         "threshold": None if wanted.requirements or wanted.rate else "no requirement",
         "leak": None if "leak" in model.trends_judged else "too short to judge",
         "slowdown": None if "slowdown" in model.trends_judged else "too short to judge",

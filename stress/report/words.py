@@ -123,12 +123,18 @@ def checking(plan: Plan, wanted: ModelPlan, model: ModelReport) -> str:
         return "not checked: fresh inputs for every inference"
     if not model.samples:
         return ""
-    text = counted(model.samples.count, "sample") + " (one an altered twin)" * model.samples.twin
+    text = counted(model.samples.count, "sample")
+    if model.samples.twins:
+        text += f" (with {counted(model.samples.twins, 'altered twin')})"
+    elif model.samples.count == 1:
+        text += " (too few to show a stale inner buffer)"
     text += f", {within(wanted.run_tolerance)}" if wanted.run_tolerance else ", bit for bit"
     if model.samples.references:
         source = "CPU reference" if wanted.cpu_reference else "reference"
         exact = wanted.reference_tolerance == Tolerance()
         text += f"; {counted(model.samples.references, source)}"
+        if left_out := model.samples.unreferenced:
+            text += f" (none for {', '.join(left_out)})"
         text += ", exactly" if exact else f", {within(wanted.reference_tolerance)}"
     if model.session and model.session.excused:
         text += f"; random, so only type, rank and finiteness: {', '.join(model.session.excused)}"
@@ -167,5 +173,6 @@ def details(report: Report, model: ModelReport) -> list[tuple[str, str]]:
         lines.append(("queue", f"{text}; latency counts from when a request was due"))
     if reloads := model.reloads:
         load, unload = show_ms(reloads.load_ms.p50), show_ms(reloads.unload_ms.p50)
-        lines.append(("reloads", f"{reloads.count:,}; load p50 {load}, unload p50 {unload}"))
+        text = f"{reloads.count:,}; load p50 {load}, unload p50 {unload}"
+        lines.append(("reloads", text if reloads.count else "none: the run ended before the first"))
     return [(label, text) for label, text in lines if text]

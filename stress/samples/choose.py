@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from stress.errors import InputError, RejectedInput
 from stress.facts import Origin, Recipe
 from stress.graph.hints import Hints
+from stress.plan import Tolerance
 from stress.samples.draw import ALTERATIONS
 from stress.samples.overrides import Specs
 from stress.samples.recipes import FLOAT_RANGES, INTEGER_GUESSES, Cook, Guess
@@ -24,6 +25,8 @@ SEARCH_BUDGET_S = 30.0
 SAMPLE_BUDGET_S = 3.0
 # Odd counts, so that a device that alternates between two buffers never finds the right answer.
 SAMPLES, FEWER_SAMPLES = 5, 3
+# Not the run's own tolerance, which must not change the samples that it is applied to.
+CLEARLY = Tolerance(atol=1e-4, rtol=1e-2)
 COPIES = 4  # of each sample while it is prepared: inputs, trial outputs, baseline and a repeat
 
 
@@ -43,8 +46,10 @@ class Chooser:
         source: SampleSource,
         hints: dict[str, Hints],
         run: Callable[[Origin, Values], Values],
+        on_device: bool,
     ) -> None:
         self.source, self.model, self.hints, self.run = source, source.model, hints, run
+        self.twins = 2 if on_device else 1
         self.slowest_s = 0.0
 
     def choose(self) -> list[Sample]:
@@ -60,7 +65,9 @@ class Chooser:
         if self.model.workers > 1:  # so that each worker can have samples of its own
             wanted = max(wanted, min(FEWER_SAMPLES * self.model.workers, 64 * MB // (size + 1)))
         affordable = max(2, int(SAMPLE_BUDGET_S / (self.slowest_s + 1e-9)))
-        count = self.model.samples or min(wanted, affordable)
+        count = self.model.samples or (
+            wanted if wanted <= affordable else min(affordable, FEWER_SAMPLES)
+        )
         if not any(map(varies, recipe)):
             count = 1
         require_memory(size * count * COPIES, f"{count} samples and their outputs", SMALLER)
@@ -82,12 +89,12 @@ class Chooser:
                 samples.append(self.attempt(Origin(recipe, index, index)))
             except Rejected as error:
                 raise self.no_valid_input(recipe, error, index) from None
-        if self.model.twin and not any(self.changed(first, other) for other in samples[1:]):
-            samples += self.twin_of(first, count)
+        if self.model.twin and not any(any(self.changed(first, s)) for s in samples[1:]):
+            samples += self.twins_of(first, count)
         return samples
 
-    def twin_of(self, sample: Sample, draw: int) -> list[Sample]:
-        """The mildest alteration that changes the most outputs; none if the model takes none."""
+    def twins_of(self, sample: Sample, draw: int) -> list[Sample]:
+        """The mildest alterations that change the most outputs; none if the model takes none."""
         twins = []
         for alteration in ALTERATIONS:
             try:
@@ -96,9 +103,12 @@ class Chooser:
                 continue
             if is_finite(twin) or not is_finite(sample):
                 twins.append(twin)
-                if self.changed(sample, twin) == len(sample.outputs):
-                    break
-        return sorted(twins, key=lambda twin: -self.changed(sample, twin))[:1]
+            best = [twin for twin in twins if self.changed(sample, twin)[0] == len(sample.outputs)]
+            if len(best) == self.twins:
+                break
+        return sorted(twins, key=lambda twin: self.changed(sample, twin), reverse=True)[
+            : self.twins
+        ]
 
     def search(self, specs: Specs, file_sample: int | None) -> tuple[Guess, list[Sample]]:
         deadline = time.monotonic() + SEARCH_BUDGET_S
@@ -128,7 +138,7 @@ class Chooser:
         tried = {samples[0].origin.recipe}
         others = [guess._replace(floats=floats) for floats in range(len(FLOAT_RANGES))]
         for other in (*others, guess._replace(inverted_masks=True)):
-            if self.merit(best[1]) == (True, True) or time.monotonic() > deadline:
+            if self.merit(best[1]) == (True, True, True) or time.monotonic() > deadline:
                 break
             if (recipe := self.recipe(specs, other, file_sample)) not in tried:
                 tried.add(recipe)
@@ -139,11 +149,12 @@ class Chooser:
                 best = max(best, candidate, key=lambda pair: self.merit(pair[1]))
         return best
 
-    def merit(self, samples: list[Sample]) -> tuple[bool, bool]:
-        return all(map(is_finite, samples)), self.changed(samples[0], samples[-1]) > 0
+    def merit(self, samples: list[Sample]) -> tuple[bool, ...]:
+        return all(map(is_finite, samples)), *map(bool, self.changed(samples[0], samples[-1]))
 
-    def changed(self, one: Sample, other: Sample) -> int:
-        return len(differences(one.outputs, other.outputs, self.model.run_tolerance))
+    def changed(self, one: Sample, other: Sample) -> tuple[int, ...]:
+        """How many outputs differ clearly, and how many at all."""
+        return tuple(len(differences(one.outputs, other.outputs, by)) for by in (CLEARLY, None))
 
     def recipe(self, specs: Specs, guess: Guess, file_sample: int | None) -> Recipe:
         given = set() if file_sample is None else set(self.source.given[file_sample])

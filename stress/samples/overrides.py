@@ -1,5 +1,7 @@
 """Apply the user's shapes, dimensions and batch size to what the model declares."""
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from stress.errors import InputError, suggest
@@ -11,7 +13,9 @@ from stress.units import show_shape
 Specs = tuple[TensorSpec, ...]
 
 
-def unused_names(model: ModelPlan, specs: Specs) -> dict[str, str]:
+def unused_names(
+    model: ModelPlan, specs: Specs, from_files: Collection[str] = ()
+) -> dict[str, str]:
     """Overrides that match nothing here, each with the message to give if no model takes it."""
     tensors = [spec.name for spec in specs]
     dims = sorted({dim for spec in specs for dim in spec.shape or () if isinstance(dim, str)})
@@ -19,6 +23,11 @@ def unused_names(model: ModelPlan, specs: Specs) -> dict[str, str]:
         name: f"there is no input named {name!r}. {suggest(name, tensors)}"
         for name in (*model.shapes, *model.ranges, *model.constants)
         if name not in tensors
+    }
+    unused |= {
+        name: f"{name!r} has both a file and --constant or --range. Keep one."
+        for name in (*model.ranges, *model.constants)
+        if name in from_files
     }
     return unused | {
         name: f"there is no dynamic dimension named {name!r}. {suggest(name, dims)}"

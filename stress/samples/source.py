@@ -43,9 +43,6 @@ class SampleSource:
             samples = [absent | sample for sample in samples]
         if not all(samples):
             raise InputError(f"{self.model.inputs[0].path}: a file holds no tensor. Remove it.")
-        for name in samples[0].keys() & {*self.model.constants, *self.model.ranges}:
-            if name not in self.model.shared_names:
-                raise InputError(f"{name!r} has both a file and --constant or --range. Keep one.")
         return samples
 
     def specs_around(self, file_sample: int) -> Specs:

@@ -54,7 +54,7 @@ class Account:
         self.trying: Origin | None = None
         self.unused_names: dict[str, str] = {}
         self.workers = [WorkerAccount() for _ in range(plan.workers)]
-        self.checked = self.dropped = self.peak_memory = 0
+        self.checked = self.dropped = self.peak_memory = self.slowest_call_ns = 0
         self.counts: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
         self.failures: list[tuple[float, Failure]] = []
@@ -93,6 +93,8 @@ class Account:
         worker.window_seconds += interval.seconds
         worker.window_inferences += interval.inferences
         self.checked += interval.checked
+        if interval.service:
+            self.slowest_call_ns = max(self.slowest_call_ns, interval.service.max_ns)
         self.dropped += interval.dropped
         latency = interval.queued or interval.service
         for total, part in (
@@ -143,7 +145,7 @@ class Account:
     def report(self, trends_judged: tuple[str, ...]) -> ModelReport:
         workers = tuple(worker.report() for worker in self.workers)
         histogram = merged(worker.latency for worker in self.workers)
-        seconds = max(worker.seconds for worker in workers)
+        seconds = round(max(worker.seconds for worker in workers), 9)
         kept = Counter(failure.kind for _, failure in self.failures)
         pacing = reloads = None
         if self.plan.rate or self.plan.burst or self.plan.queue_size:

@@ -22,7 +22,7 @@ from stress.supervisor.series import Series, average
 from stress.supervisor.stretch import Trends
 from stress.verdict import limits
 from stress.verdict.outcome import Ending, decide
-from stress.verdict.trends import too_short
+from stress.verdict.trends import coarse, too_short
 
 POINT_S = 1.0
 LIVE_TRENDS_S = 10.0
@@ -118,9 +118,16 @@ class Ledger:
                 limits.unmet(r, t) for r in requirements if r.observed is not None and not r.met
             )
             findings += filter(None, [limits.little_overlap(plan, models, t)])
-            notes += filter(None, [too_short(models), limits.harness_note(plan, models, self.gil)])
+            findings += limits.weak_replay(plan, models[0])
+            notes += filter(None, [limits.harness_note(plan, models, self.gil)])
         findings.sort(key=lambda finding: (finding.severity, finding.time_s))
         outcome = decide(plan, models, findings, self.ending)
+        if outcome.verdict == "pass" and not plan.replay:
+            notes += filter(None, [too_short(models), coarse(models, plan)])
+        if plan.save_samples and outcome.verdict == "fail":
+            notes.append(
+                "The saved samples come from a run that failed: do not trust their outputs."
+            )
         if self.ending.refusal and outcome.verdict == "fail":
             notes.append(f"The run could not go on: {self.ending.refusal}")
         return Report(

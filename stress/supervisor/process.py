@@ -33,6 +33,7 @@ class EngineProcess:
         self.number = number
         self.log: deque[str] = deque(maxlen=LOG_LINES)
         self.alive, self.busy, self.greeted = True, False, False
+        self.at_gate = False  # warmed up, and waiting for the other engines
         self.dismissed = False  # we asked it to end, or ended it
         self.kill_at: float | None = None
         self.fatal_signal: str | None = None
@@ -71,7 +72,7 @@ class EngineProcess:
                 line = COLOURS.sub("", raw.decode(errors="replace")).rstrip()
                 self.log.append(line)
                 on_log(line)
-                if fatal := FATAL_SIGNALS.get(line.removeprefix("Fatal Python error: ")):
+                if fatal := FATAL_SIGNALS.get(line.partition("Fatal Python error: ")[2]):
                     # Logging its native stack can deadlock a damaged process.
                     self.fatal_signal = fatal
                     timer = threading.Timer(DYING_S, self.process.kill)

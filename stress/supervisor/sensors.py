@@ -2,6 +2,7 @@
 
 import platform
 import re
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +19,8 @@ UNREADABLE = (psutil.Error, OSError, AttributeError, NotImplementedError, ValueE
 
 def describe_machine() -> Environment:
     cpu = platform.machine() if platform.system() == "Linux" else platform.processor()
+    if platform.system() == "Darwin":  # where every Apple chip is "arm"
+        cpu = subprocess.getoutput("/usr/sbin/sysctl -n machdep.cpu.brand_string")
     with suppress(OSError), Path("/proc/cpuinfo").open() as file:
         first = dict(re.findall(r"(?m)^([\w ]+?)\s*: (.*)$", file.read(8192).split("\n\n")[0]))
         # Virtual machines give different generations the same name.

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from stress.beacons import NO_SAMPLE, Beacon, Phase, Sighting, thread_key
 from stress.facts import Failure, FailureKind
+from stress.messages import Interval
 from stress.plan import Plan
 from stress.results import Finding
+from stress.supervisor.account import Account
 from stress.verdict.failures import when
 
 DUMP_START = re.compile(r"(Fatal Python error|Windows fatal exception|(Current t|T)hread 0x)")
@@ -18,6 +20,8 @@ INTERPRETER = re.compile(r"(lib)?python")
 HANDLERS = re.compile(r"(lib)?python|_ctypes|libffi|libc\.so|\[?$")
 LOG_LINES_KEPT = 20
 STACK_DEPTH = 8
+STUCK_S = 2.5
+SAME_MOMENT_S = 0.3
 
 
 class InFlight(NamedTuple):
@@ -58,12 +62,15 @@ class Watch:
     def overdue(self, engine: int) -> list[InFlight]:
         calls = self.in_flight(engine)
         # Loading can hold the GIL, and then the other models only look stuck.
-        loading = max((c.seconds for c in calls if c.sighting.phase == Phase.LOADING), default=-9)
+        loading = [call.seconds for call in calls if call.sighting.phase == Phase.LOADING]
         return [
             call
             for call in calls
             if call.seconds >= self.limit(call.sighting.phase)[0]
-            and (call.sighting.phase == Phase.LOADING or abs(call.seconds - loading) > 0.3)
+            and (
+                call.sighting.phase == Phase.LOADING
+                or all(abs(call.seconds - seconds) > SAME_MOMENT_S for seconds in loading)
+            )
         ]
 
     def hang(self, call: InFlight, log: list[str], t: float) -> Finding:
@@ -119,6 +126,29 @@ class Watch:
             failure=failure,
         )
         return finding, culprit
+
+
+def is_stuck(call: InFlight, account: Account, plan: Plan) -> bool:
+    """Whether a call of the load has taken far longer than any like it."""
+    if not account.session or account.state not in ("running", "paused", "waiting"):
+        return False
+    if call.sighting.phase in (Phase.LOADING, Phase.CLEAN_UP):
+        alone_ms, slowest_ns = account.session.load_ms, account.loads.max_ns
+    else:
+        alone_ms, slowest_ns = account.session.solo_ms, account.slowest_call_ns
+    usual_s = max(slowest_ns / 1e9, alone_ms / 1000 * plan.threads_at_once)
+    return call.seconds > max(STUCK_S, 3 * usual_s)
+
+
+def too_late(interval: Interval, plan: Plan, t: float) -> Finding | None:
+    seconds = interval.service.max_ns / 1e9 if interval.service else 0
+    if seconds < plan.timeout_s:
+        return None
+    message = f"an inference returned only after {seconds:.3g} s"
+    advice = "If it is only slow, raise --timeout."
+    return Finding(
+        "hang", "fail", plan.models[interval.model].name, message, next_step=advice, time_s=t
+    )
 
 
 def is_solo(calls: list[InFlight], plan: Plan) -> bool:

@@ -48,6 +48,10 @@ def list_files(given: Sequence[TensorFile], model: str, side: Side) -> list[Entr
         with accessing(path):
             if (recorded := path / safe_file_name(model) / f"{side}s").is_dir():
                 path = recorded
+            elif others := [folder.parent.name for folder in path.glob("*/inputs")]:
+                raise InputError(
+                    f"{path}: it has no recorded {side}s for this model. {suggest(model, others)}"
+                )
             files = files_in(path, side) if path.is_dir() else [path]
         if not files:
             raise InputError(f"{path}: no {side} files in this folder. Check the path.")
@@ -156,6 +160,8 @@ def read_raw(
     entry: Entry, specs: Sequence[TensorSpec], named: TensorSpec | None, in_order: TensorSpec | None
 ) -> dict[str, Any]:
     data = entry.path.read_bytes()
+    if data.startswith((b"\x93NUMPY", b"PK\x03\x04")):
+        raise InputError("it is a numpy file, not raw values. End its name in .npy or .npz.")
     single = named or in_order
     readings = [[as_stored(single)]] if single else []
     if not entry.tensor:

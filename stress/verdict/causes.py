@@ -31,6 +31,13 @@ def explain(seen: Evidence | None) -> Explanation:
             f"The wrong elements hold {held}, so this call never wrote them.",
             "Look for a skipped kernel, a missing synchronization or a reused buffer.",
         )
+    if seen.random_operator:
+        return Explanation(
+            "nondeterministic",
+            "The output depends on a random operator, yet it never varied in the solo repeats, so "
+            "it was not excused.",
+            "Give inputs that turn the randomness off, or on in every call; or a tolerance.",
+        )
     if not alone.runs:
         retry = {True: "A retry was right. ", False: "A retry was wrong too. ", None: ""}
         return Explanation(
@@ -85,7 +92,7 @@ def explain(seen: Evidence | None) -> Explanation:
 
 
 def explain_core(answers: dict[int, tuple[int, ...]]) -> Explanation | None:
-    steady = {cpu: each[0] for cpu, each in answers.items() if len(each) > 1 == len(set(each))}
+    steady = {cpu: each[0] for cpu, each in answers.items() if each[1:] and len(set(each)) == 1}
     if not steady:
         return None
     votes = Counter(steady.values())

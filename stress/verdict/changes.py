@@ -1,7 +1,8 @@
 """What changed between two runs, and whether they can be compared at all."""
 
 from collections.abc import Iterator
-from statistics import fmean, stdev
+from itertools import pairwise
+from statistics import fmean, median, stdev
 from typing import NamedTuple
 
 from stress.results import ModelReport, Report
@@ -29,6 +30,7 @@ class Change(NamedTuple):
     after: str
     judgement: str
     worse: bool
+    unjudged: bool = False
 
 
 def obstacles(a: Report, b: Report) -> Iterator[str]:
@@ -60,16 +62,18 @@ def pairs(a: Report, b: Report) -> list[tuple[ModelReport, ModelReport]]:
     return [(model, later[model.label]) for model in a.models if model.label in later]
 
 
-def noise(values: list[float]) -> float:
-    """Three standard errors of the mean, as a share of it, taken over blocks of the run."""
+def noise(values: list[float], steady: bool) -> float:
+    """Three standard errors of the mean, as a share of it, taken over blocks of the run.
+
+    A run under suspicion may not be steady, and its own decline must not count as its noise.
+    """
     blocks = min(BLOCKS, len(values))
     if blocks < 3:
         return UNKNOWN_NOISE
-    means = [
-        fmean(values[k * len(values) // blocks : (k + 1) * len(values) // blocks])
-        for k in range(blocks)
-    ]
-    return float(3 * stdev(means) / blocks**0.5 / fmean(means))
+    edges = [k * len(values) // blocks for k in range(blocks + 1)]
+    means = [fmean(values[start:end]) for start, end in pairwise(edges)]
+    deviation = stdev(means) if steady else median(abs(b - a) for a, b in pairwise(means))
+    return float(3 * deviation / blocks**0.5 / fmean(means))
 
 
 def speed(old: ModelReport, new: ModelReport, allowed: float) -> Change | None:
@@ -77,28 +81,22 @@ def speed(old: ModelReport, new: ModelReport, allowed: float) -> Change | None:
         return None
     if old.pacing and old.pacing.rate_per_s and new.pacing:  # the rate fixes the throughput
         was, now = old.pacing.service_ms.p50, new.pacing.service_ms.p50
-        what, field, shown, slower = (
-            "service p50",
-            "p50_ms",
-            (show_ms(was), show_ms(now)),
-            now / was,
-        )
+        what, field, slower = "service p50", "p50_ms", now / was
+        shown = show_ms(was), show_ms(now)
     else:
         was, now = old.throughput_per_s, new.throughput_per_s
-        what, field, shown, slower = (
-            "per second",
-            "throughput_per_s",
-            (figure(was), figure(now)),
-            was / now,
-        )
-    spread = max(noise([getattr(point, field) for point in model.series]) for model in (old, new))
-    word = "within the noise"
-    if max(slower, 1 / slower) - 1 > spread:
-        word = (
-            "faster" if slower < 1 else "SLOWER" if slower - 1 > allowed else "slower, but allowed"
-        )
+        what, field, slower = "per second", "throughput_per_s", was / now
+        shown = figure(was), figure(now)
+    spread = max(noise([getattr(p, field) for p in m.series], steady=m is old) for m in (old, new))
+    too_slow, clear = slower - 1 > allowed, max(slower, 1 / slower) - 1 > spread
+    if not clear:
+        word = "too noisy to judge" if too_slow else "within the noise"
+    elif slower < 1:
+        word = "faster"
+    else:
+        word = "SLOWER" if too_slow else "slower, but allowed"
     judgement = f"{now / was - 1:+.1%} (noise {spread:.1%}): {word}"
-    return Change(old.label, what, *shown, judgement, word == "SLOWER")
+    return Change(old.label, what, *shown, judgement, too_slow and clear, too_slow and not clear)
 
 
 def memory(old: ModelReport, new: ModelReport, allowed: float) -> Change | None:
@@ -107,7 +105,7 @@ def memory(old: ModelReport, new: ModelReport, allowed: float) -> Change | None:
         return None
     worse = now > was * (1 + allowed) + MEMORY_SLACK
     judgement = f"{now / was - 1:+.1%}" + ": LARGER" * worse
-    return Change(old.label, "memory", show_bytes(was), show_bytes(now), judgement, worse)
+    return Change(old.label, "process memory", show_bytes(was), show_bytes(now), judgement, worse)
 
 
 def findings(a: Report, b: Report) -> Iterator[Change]:
@@ -117,5 +115,6 @@ def findings(a: Report, b: Report) -> Iterator[Change]:
     )
     for key in before | after:
         was, now = before.get(key, "none"), after.get(key, "none")
-        word = "gone" if now == "none" else "still there" if was == now else "NEW"
+        word = "still there" if was == now else "gone" if now == "none" else "NEW"
+        word = "milder" if (was, now) == ("fail", "warn") else word
         yield Change(*key, was, now, word, now == "fail")

@@ -1,7 +1,7 @@
 """Judge a model's figures: the user's requirements, its rate, and how much its check proves."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from stress.plan import ModelPlan, Plan, Requirement
 from stress.results import Finding, ModelReport, RequirementResult
@@ -9,6 +9,7 @@ from stress.units import counted, figure, show_bytes, show_ms
 
 RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 UNSERVED_SHARE = 0.05
+HICCUP_S = 0.1
 HARNESS_SHARE = 0.2
 GIL_BOUND_MS = 0.012
 
@@ -27,6 +28,8 @@ def judge_requirement(requirement: Requirement, model: ModelReport) -> Requireme
         observed = getattr(model.latency_ms, requirement.metric)
         shown = show_ms(observed)
     met = RELATIONS[requirement.relation](observed, requirement.limit)
+    if not met and 0 < (gap := abs(observed - requirement.limit)) < requirement.limit / 100:
+        shown += f" ({gap / requirement.limit:.3%} off)"  # rounding would hide it
     return RequirementResult(model.name, requirement.text, observed, shown, met)
 
 
@@ -39,8 +42,9 @@ def rate_not_held(plan: ModelPlan, model: ModelReport, time_s: float) -> Finding
     pacing = model.pacing
     if not pacing or not pacing.rate_per_s:
         return None
-    # The last burst may fall due just as the run ends.
-    unserved = pacing.dropped + max(0, pacing.backlog - ((plan.burst or 1) + 2) * plan.workers)
+    # The run may end just after a burst falls due, or in a hiccup that it would have ridden out.
+    slack = max(((plan.burst or 1) + 2) * plan.workers, pacing.rate_per_s * HICCUP_S)
+    unserved = pacing.dropped + max(0, pacing.backlog - slack)
     clearly = unserved > UNSERVED_SHARE * (model.inferences + unserved)
     if not clearly and not pacing.dropped:
         return None
@@ -58,14 +62,14 @@ def rate_not_held(plan: ModelPlan, model: ModelReport, time_s: float) -> Finding
 
 
 def weak_baseline(model: ModelReport) -> Finding | None:
-    if not model.session or not model.session.weaknesses:
+    if not model.session or not (found := model.session.weaknesses):
         return None
     return Finding(
         "weak-check",
         "warn",
         model.name,
-        f"matching its baseline proves little: {'; '.join(model.session.weaknesses)}",
-        next_step="Give realistic inputs with --input or --range.",
+        f"its check proves little: {'; '.join(weakness for weakness, _ in found)}",
+        next_step=" ".join(dict.fromkeys(remedy for _, remedy in found)),
     )
 
 
@@ -84,6 +88,18 @@ def little_overlap(plan: Plan, models: Sequence[ModelReport], time_s: float) -> 
         next_step="Use --duration to keep them all running together.",
         time_s=time_s,
     )
+
+
+def weak_replay(plan: Plan, model: ModelReport) -> Iterator[Finding]:
+    if not (then := plan.replay) or model.state != "done":
+        return
+    if model.info and then.model_sha256 not in (None, model.info.sha256):
+        yield Finding("weak-check", "warn", model.name, "this is not the model file that failed")
+    if (reached := max(worker.inferences for worker in model.workers)) < then.inference:
+        message = (
+            f"the replay ended at inference {reached:,}; the failure was at {then.inference:,}"
+        )
+        yield Finding("weak-check", "warn", model.name, message, next_step="Give a larger --count.")
 
 
 def harness_note(plan: Plan, models: Sequence[ModelReport], gil: bool) -> str | None:

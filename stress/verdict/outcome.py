@@ -14,7 +14,7 @@ class Ending(Struct):
     """How a run ended, as far as that is known."""
 
     over: bool = False
-    as_asked: bool = False  # reached its count or duration, or was open-ended and stopped
+    cut_short: bool = False  # some of what was asked for was not done, or not seen to end
     signal: int | None = None
     refusal: str | None = None
 
@@ -33,12 +33,12 @@ def decide(
     # A plan that only chooses samples has no folder, and its verdict is only an exit code.
     measures = plan.measures
     idle = [m.label for m in models if not (m.inferences if measures else m.samples)]
-    if ending.signal and (idle or not ending.as_asked):
+    if ending.signal and (idle or ending.cut_short):
         name = signal.Signals(ending.signal).name
         return Outcome(
             "interrupted", 128 + ending.signal, f"stopped early by {name}; nothing failed"
         )
-    if idle or not ending.as_asked:
+    if idle or ending.cut_short:
         return Outcome(
             "error", 2, f"nothing was measured for {', '.join(idle) or 'part of the plan'}"
         )

@@ -5,6 +5,7 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stress.plan import Plan
 from stress.results import Finding, ModelReport, Usage
@@ -13,6 +14,7 @@ from stress.units import figure, show_bytes, show_ms
 LEAK_MIN_S = 5.0
 DRIFT_MIN_S = 2.0
 MIN_INFERENCES = 30
+YEAR_S = 365 * 86400
 SEGMENTS = 5
 HANDLE_LIMIT = 16  # threads or open files
 TIME_SLICE_MS = 1.0  # other programs lengthen the median call only if calls last about this long
@@ -59,7 +61,27 @@ def growth(points: Sequence[tuple[float, float]], least: float) -> float | None:
         if step > 8 * least and len(last) > 1 and last[-1] - last[len(last) // 2 - 1] < step / 20:
             continue
         return rise / (span * share * (SEGMENTS - 1) / SEGMENTS)
-    return None
+    return staircase(points, least)
+
+
+def staircase(points: Sequence[tuple[float, float]], least: float) -> float | None:
+    """The rise per second of growth in large steps, if the next one is not overdue."""
+    first, end = points[0][0], points[-1][0]
+    rises = [(t, b - a) for (_, a), (t, b) in pairwise(points) if t > first + (end - first) / 10]
+    steps: list[tuple[float, float]] = []
+    for before, (t, rise) in pairwise([(first, 0.0), *rises]):
+        if rise >= least and before[1] >= least:  # one step, seen in two readings
+            steps[-1] = steps[-1][0], steps[-1][1] + rise
+        elif rise >= least:
+            steps.append((t, rise))
+    if len(steps) < 3:
+        return None
+    times, sizes = zip(*steps, strict=True)
+    overdue = end - times[-1] > 2.2 * max(b - a for a, b in pairwise(times))
+    given_back = -sum(rise for _, rise in rises if rise < -least / 2) > sum(sizes) / 4
+    if overdue or given_back or times[-1] - times[0] < 0.3 * (end - first):
+        return None
+    return float(sum(sizes[1:]) / (times[-1] - times[0]))
 
 
 def can_judge_leaks(load: Load) -> bool:
@@ -77,7 +99,9 @@ def leaks(load: Load, plan: Plan) -> dict[str, Finding]:
     ):
         points = [(u.t, value) for u in load.usage if (value := getattr(u, field)) is not None]
         if points and (rate := growth(points, least)):
-            found[field] = leak_finding(load, what, field.endswith("bytes"), rate)
+            leak = leak_finding(load, what, field.endswith("bytes"), rate)
+            # A week's soak can show a creep that would take years to matter.
+            found[field] = replace(leak, severity="warn") if rate * YEAR_S < points[-1][1] else leak
     return found
 
 
@@ -146,4 +170,14 @@ def too_short(models: Sequence[ModelReport]) -> str | None:
             parts.append(f"{kind}s{scope} (needs {seconds:.0f} s)")
     if not parts:
         return None
-    return f"The load was constant for too short a time to judge {' or '.join(parts)}."
+    return f"Too short a time at constant load, or too few calls, to judge {' or '.join(parts)}."
+
+
+def coarse(models: Sequence[ModelReport], plan: Plan) -> str | None:
+    """A run with few inferences clears only large leaks, and should say so."""
+    counts = [model.inferences for model in models if "leak" in model.trends_judged]
+    if not counts or (per_inference := 2 * plan.leak_limit / min(counts)) < 256:
+        return None
+    return (
+        f"A leak under about {show_bytes(per_inference)} per inference needs a longer run to show."
+    )

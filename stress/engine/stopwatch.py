@@ -1,0 +1,23 @@
+"""A lane's own time, in nanoseconds, without the stretches that must not count."""
+
+from time import perf_counter_ns as now
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.origin = now()
+        self.stopped_at: int | None = None
+
+    def elapsed(self) -> int:
+        return (self.stopped_at or now()) - self.origin
+
+    def stop(self) -> None:
+        self.stopped_at = self.stopped_at or now()
+
+    def resume(self) -> None:
+        if self.stopped_at:
+            self.origin, self.stopped_at = self.origin + now() - self.stopped_at, None
+
+    def leave_out(self, nanoseconds: int) -> None:
+        if not self.stopped_at:
+            self.origin += nanoseconds

@@ -130,4 +130,11 @@ if __name__ == "__main__":
     ]
     with ThreadPoolExecutor(len(loops)) as pool:
         list(pool.map(lambda loop: loop(0.1), loops))
-        print(json.dumps(list(pool.map(lambda loop: loop(float(sys.argv[2])), loops))))
+        seconds, start = float(sys.argv[2]), time.perf_counter()
+
+        def until_the_end(loop):
+            # A thread that is slow to get a CPU must not have the others' time to itself later.
+            left = max(0.001, start + seconds - time.perf_counter())
+            return loop(left) * left / seconds
+
+        print(json.dumps(list(pool.map(until_the_end, loops))))

@@ -17,7 +17,7 @@ OCR_FILES = {
     "ocr_cls": "ch_ppocr_mobile_v2.0_cls_infer.onnx",
 }
 
-MNIST = """(float[1,1,28,28] x) => (float[1,10] y) {
+MNIST = """(float[BATCH,1,28,28] x) => (float[BATCH,10] y) {
     c1 = Conv<auto_pad="SAME_UPPER">(x, w1, b1) r1 = Relu(c1)
     p1 = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r1)
     c2 = Conv<auto_pad="SAME_UPPER">(p1, w2, b2) r2 = Relu(c2)
@@ -40,16 +40,10 @@ def write(path, text, **shapes):
 
 
 def generate(folder: Path):
+    layers = {"w1": (8, 1, 5, 5), "b1": 8, "w2": (16, 8, 5, 5), "b2": 16, "w3": (256, 10), "b3": 10}
     if not (folder / "mnist.onnx").exists():  # put the model zoo's own here to use that
-        layers = {
-            "w1": (8, 1, 5, 5),
-            "b1": 8,
-            "w2": (16, 8, 5, 5),
-            "b2": 16,
-            "w3": (256, 10),
-            "b3": 10,
-        }
-        write(folder / "mnist.onnx", MNIST, **layers)
+        write(folder / "mnist.onnx", MNIST.replace("BATCH", "1"), **layers)
+    write(folder / "small.onnx", MNIST.replace("BATCH", "2"), **layers)
     write(folder / "tiny.onnx", MLP.format(128), w1=(128, 128), w2=(128, 10))
     write(folder / "wide.onnx", WIDE.format(512), w=(3, 3, 3, 3))
     write(folder / "wide10.onnx", WIDE.format(5120), w=(3, 3, 3, 3))

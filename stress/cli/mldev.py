@@ -5,11 +5,11 @@ import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.resources import files
 from pathlib import Path
 
 from msgspec.structs import replace
 
+import sample_models
 from stress.cli import values
 from stress.cli.execute import run_quietly
 from stress.cli.options import whole
@@ -157,7 +157,7 @@ def core_mask(text: str) -> tuple[int, ...]:
 
 def device_ops(args: argparse.Namespace) -> Plan:
     """The runtime has no device without a model, so the smallest sample model stands in."""
-    plan = build_plan([str(files("sample_models") / "tabular.onnx")], args.flags, open_ended=True)
+    plan = build_plan([str(sample_models.FOLDER / "tabular.onnx")], args.flags, open_ended=True)
     sizes = {
         "configured": (args.queue_pairs, args.queue_size),
         "maxima": (MAX_QUEUE_PAIRS, MAX_QUEUE_SIZE),

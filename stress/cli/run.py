@@ -3,8 +3,8 @@
 import argparse
 import os
 from collections.abc import Sequence
-from importlib.resources import files
 
+import sample_models
 from stress import __version__
 from stress.cli.execute import Viewer, execute
 from stress.cli.headless import print_progress
@@ -54,7 +54,7 @@ def run_models(arguments: Sequence[str], dashboard: Viewer) -> int:
 def demo(arguments: Sequence[str], dashboard: Viewer) -> int:
     description = "Run the five sample models on their input and reference files."
     args = run_parser("demo", "[options]", description).read(arguments)
-    folder = str(files("sample_models"))
+    folder = str(sample_models.FOLDER)
     own_inputs = any(
         option.field in RESHAPING or (option.field == "compare" and text == "0")
         for option, text in args.flags

@@ -4,8 +4,8 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 
-HEADING = b"Native stack:\n"
 DEPTH = 64
 handlers: list[object] = []  # ctypes frees a callback that nothing refers to
 
@@ -18,7 +18,7 @@ def install() -> None:
     libc.backtrace(frames, DEPTH)  # the first call loads a library, which a handler must not do
 
     def on_signal(number: int) -> None:
-        os.write(2, HEADING)
+        os.write(2, f"Native stack of thread {threading.get_ident():#x}:\n".encode())
         libc.backtrace_symbols_fd(frames, libc.backtrace(frames, DEPTH), 2)
         if number != signal.SIGUSR1:
             libc.signal(number, None)

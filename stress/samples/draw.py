@@ -1,5 +1,9 @@
 """Draw an input's values from its Fill, and alter a file's values into a twin."""
 
+import hashlib
+import math
+import threading
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +13,7 @@ from stress.tensors.types import Array, Value, dtype_name, is_float, numpy_dtype
 
 SEQUENCE_LENGTH = 3
 ALTERATIONS = (1, 2, 3)
+per_thread = threading.local()
 
 
 def draw_value(fill: Fill, spec: TensorSpec, rng: np.random.Generator, depth: int = 0) -> Value:
@@ -39,12 +44,32 @@ def draw_tensor(fill: Fill, dtype: str, rng: np.random.Generator) -> Any:
         if isinstance(fill.low, float):
             return rng.uniform(fill.low, fill.high, shape)
         return rng.integers(int(fill.low), int(fill.high), shape, endpoint=True)
-    mean, deviation, top = (0.3, 0.2, 1) if is_float(dtype) else (50, 50, 127)
-    normal = rng.standard_normal(shape, np.float32)
-    normal *= deviation
-    normal += mean
-    clipped = np.minimum(np.maximum(normal, 0), top)
-    return clipped if is_float(dtype) else np.rint(clipped)
+    # Picking from a table is three times as fast as drawing, which --compare 0 does all the time.
+    size = math.prod(shape)
+    picks = rng.bit_generator.random_raw(size // 4 + 1).view(np.uint16)[:size]  # type: ignore[union-attr, unused-ignore]
+    return normal_table(is_float(dtype)).take(picks, mode="wrap").reshape(shape)
+
+
+@cache
+def normal_table(floats: bool) -> Array:
+    normal = np.random.default_rng(0).standard_normal(1 << 16, np.float32)
+    return (normal * 0.2 + 0.3).clip(0, 1) if floats else np.rint(normal * 50 + 50).clip(0, 127)
+
+
+def generator(*key: int) -> np.random.Generator:
+    """This thread's generator, restarted from `key`. A new one would cost as much as a small model."""
+    if not hasattr(per_thread, "rng"):
+        per_thread.rng = np.random.Generator(np.random.PCG64())
+    rng: np.random.Generator = per_thread.rng
+    start = int.from_bytes(hashlib.blake2s(repr(key).encode(), digest_size=16).digest())
+    state = {"state": start, "inc": 1}
+    rng.bit_generator.state = {
+        "bit_generator": "PCG64",
+        "state": state,
+        "has_uint32": 0,
+        "uinteger": 0,
+    }
+    return rng
 
 
 def altered(value: Value, alteration: int) -> Value:

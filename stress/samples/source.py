@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stress.errors import InputError
 from stress.facts import Fill, ModelInfo, Origin, Recipe
 from stress.plan import ModelPlan
-from stress.samples.draw import altered, draw_value
+from stress.samples.draw import altered, draw_value, generator
 from stress.samples.overrides import Specs, variants, with_shapes
 from stress.samples.recipes import CONTROL_SIZE
 from stress.tensors.conform import conform_input, conform_reference
@@ -66,7 +66,7 @@ class SampleSource:
 
     def draw(self, origin: Origin) -> Values:
         """Only the inputs that no file gives."""
-        rng = np.random.default_rng([*self.key, origin.draw])
+        rng = generator(*self.key, origin.draw)
         return {
             fill.name: draw_value(fill, spec, rng)
             for fill, spec in zip(origin.recipe, self.info.inputs, strict=True)

@@ -13,8 +13,11 @@ from stress.results import Finding
 from stress.supervisor.account import Account
 from stress.verdict.failures import when
 
-DUMP_START = re.compile(r"(Fatal Python error|Windows fatal exception|(Current t|T)hread 0x)")
+DUMP_START = re.compile(
+    r"(Fatal Python error|Windows fatal exception|Stack \(most|(Current t|T)hread 0x)"
+)
 THREAD = re.compile(r"(Current t|T)hread (0x[0-9a-f]+)")
+SIGNALLED = re.compile(r"(Current|Native stack of) thread (0x[0-9a-f]+)")
 NATIVE_FRAME = re.compile(r"\[0x[0-9a-f]+\]$")
 INTERPRETER = re.compile(r"(lib)?python")
 HANDLERS = re.compile(r"(lib)?python|_ctypes|libffi|libc\.so|\[?$")
@@ -90,7 +93,7 @@ class Watch:
     ) -> tuple[Finding, InFlight | None]:
         calls = self.in_flight(engine)
         held = [i for i in range(len(self.plan.models)) if self.plan.engine_of(i) == engine]
-        current = (THREAD.match(line) for line in log if line.startswith("Current"))
+        current = map(SIGNALLED.match, log)
         thread = next((thread_key(int(match[2], 16)) for match in current if match), None)
         culprit = next((call for call in calls if call.sighting.thread == thread), None)
         evidence = "The signal came from this model's thread."
@@ -187,7 +190,7 @@ def stack_of(thread: int | None, log: list[str]) -> str:
     for line in log:
         if match := THREAD.match(line):
             lines = python[thread_key(int(match[2], 16))] = []
-        elif line == "Native stack:":
+        elif line.startswith("Native stack"):
             lines = native = []
         elif line.startswith("  ") or NATIVE_FRAME.search(line):
             lines.append(line.strip())

@@ -9,6 +9,7 @@ from stress.cli.options import GROUPS
 from stress.cli.parser import Parser
 from stress.cli.planning import build_plan
 from stress.report import words
+from stress.report.summary import verdict
 from stress.report.terminal import labelled, show, text
 from stress.units import counted, show_bytes
 
@@ -52,7 +53,5 @@ def main(arguments: Sequence[str]) -> int:
         ]
         show(text(model.name, "bold"), labelled(facts, indent=2), "")
     if report.findings or report.verdict == "interrupted":
-        from stress.report.summary import verdict
-
         show(*verdict(replace(report, notes=())))
     return report.exit_code

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 import sample_models
 from stress.cli import values
 from stress.cli.execute import run_quietly
+from stress.cli.mldev_output import results, write_outputs
 from stress.cli.options import whole
 from stress.cli.parser import Parser, checked
 from stress.cli.perf import RUNTIME_OPTIONS
@@ -19,6 +20,7 @@ from stress.cli.planning import build_plan
 from stress.errors import InputError
 from stress.machine import CAN_PIN, allowed_cpus
 from stress.plan import EVERY_TENSOR, Action, Plan, Scaling, Step, TensorFile, one_by_one
+from stress.report.terminal import show
 from stress.units import parse_cpus
 
 DESCRIPTION = """\
@@ -65,10 +67,6 @@ def main(arguments: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory() as saved:
         writes = translate is inference
         report = run_quietly(replace(plan, save_samples=saved if writes else None), args.out)
-
-        from stress.cli.mldev_output import results, write_outputs
-        from stress.report.terminal import show
-
         if writes:
             notes += write_outputs(
                 report, [entry[2] for entry in args.filelist], Path(saved), args.debug

@@ -27,7 +27,7 @@ def write_outputs(report: Report, outputs: list[str], saved: Path, debug: bool) 
     for wanted, model, output in zip(report.plan.models, report.models, outputs, strict=True):
         if not model.info:
             continue
-        if model.checked < model.inferences and not model.errors:
+        if model.session and model.session.excused:
             notes.append(f"{output} is not written: the outputs of {model.name} are random.")
         elif model.inferences == report.plan.count and not failed & {model.name, None}:
             write_pair(

@@ -1,9 +1,11 @@
 """`modelstress perf`: odp_ml_perf's command line as a Plan, and its table from the Report."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,14 +17,34 @@ from stress.cli.planning import build_plan
 from stress.errors import InputError
 from stress.facts import TensorSpec
 from stress.machine import CAN_PIN, allowed_cpus
-from stress.plan import EVERY_TENSOR, Plan, TensorFile
+from stress.plan import EVERY_TENSOR, Plan, Scaling, TensorFile
+from stress.report.summary import verdict
+from stress.report.terminal import labelled, show, table
 from stress.results import ModelReport, WorkerReport
-from stress.units import counted, show_shape
+from stress.tensors.types import raw_size
+from stress.units import counted, parse_number, show_shape
 
 MODES = ("inference", "quantize, infer and dequantize", "create and destroy", "load and unload")
 QUANTIZED_TYPES = ("int8", "uint8", "float16")
 RUNTIME_OPTIONS = ["custom_ops", "provider", "provider_option", "provider_library", "device_id"]
 RUNTIME_OPTIONS += ["intra_threads", "timeout", "load_timeout"]
+LATENCY_COLUMNS = ("min (nsec)", "avg (nsec)", "max (nsec)")
+RATE_COLUMNS = ("avg (nsec)", "rounds/sec")
+
+file = partial(values.existing, base=Path())
+scale = partial(parse_number, least=1e-37)
+FLAGS: list[tuple[tuple[str, str], str, Callable[[str], object], int | None, str]] = [
+    (("-M", "--model"), "FILE", file, None, "the model"),
+    (("-I", "--input"), "FILE", file, None, "all inputs, raw, in order"),
+    (("-R", "--reference"), "FILE", file, None, "all outputs, raw; compared exactly"),
+    (("-c", "--num_cpu"), "N", whole(0), 1, "pinned threads; 0 is all CPUs (default 1)"),
+    (("-r", "--rounds"), "N", whole(1), 50, "rounds per thread (default 50)"),
+    (("-w", "--warmup"), "N", whole(0), 5, "unmeasured rounds before them (default 5)"),
+    (("-m", "--mode"), "N", whole(0, 3), 0, "; ".join(f"{n}: {m}" for n, m in enumerate(MODES))),
+    (("-q", "--quant"), "SCALE", scale, None, "the input file holds float32"),
+    (("-d", "--dequant"), "SCALE", scale, None, "the reference file holds float32"),
+    (("-b", "--batches"), "N", whole(1), 1, "size of the batch dimension (default 1)"),
+]
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -36,84 +58,31 @@ def main(arguments: Sequence[str]) -> int:
                     f"{spec.name!r} is {spec.dtype}. Drop -q."
                 )
     report = run_quietly(plan, args.out)
-
-    from stress.report.summary import verdict
-    from stress.report.terminal import labelled, show, table
-
     model = report.models[0]
-    shown = (
-        "model",
-        "input",
-        "reference",
-        "num_cpu",
-        "rounds",
-        "warmup",
-        "latency",
-        "quant",
-        "dequant",
-        "batches",
-    )
-    options = [
-        (name, str(getattr(args, name))) for name in shown if getattr(args, name) is not None
-    ]
-    show(labelled([*options, ("mode", f"{args.mode} ({MODES[args.mode]})"), *tensors(model)]), "")
+    given = {flags[1][2:]: getattr(args, flags[1][2:]) for flags, *_ in FLAGS}
+    given["mode"] = f"{args.mode} ({MODES[args.mode]})"
+    options = [(name, str(value)) for name, value in given.items() if value is not None]
+    show(labelled([*options, *tensors(model)]), "")
     scaled = model.info and any(spec.scaling for spec in model.info.outputs)
     if args.dequant and not (scaled and (args.reference or args.mode == 1)):
         show("-d has no meaning here: it needs quantized outputs, and -R or -m 1.\n")
     if model.inferences:
-        columns = (
-            ("min (nsec)", "avg (nsec)", "max (nsec)")
-            if args.latency
-            else ("avg (nsec)", "rounds/sec")
-        )
         rows = {str(n): figures(worker, args) for n, worker in enumerate(model.workers)}
         if len(rows) > 1:
             rows["all"] = [fmean(column) for column in zip(*rows.values(), strict=True)]
-        show(
-            table(
-                ("thread", *columns),
-                ([name, *(f"{v:.0f}" for v in row)] for name, row in rows.items()),
-            )
-        )
+        cells = ([name, *(f"{value:.0f}" for value in row)] for name, row in rows.items())
+        show(table(("thread", *(LATENCY_COLUMNS if args.latency else RATE_COLUMNS)), cells))
     show(*verdict(replace(report, notes=()) if report.verdict == "pass" else report))
     return report.exit_code
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = Parser("perf", "-M MODEL -I INPUT [options]", "Time one model as odp_ml_perf does.")
-    add, file = parser.add_argument, checked(lambda text: values.existing(text, Path()))
-    scale, number = checked(values.scaling), {"metavar": "N", "type": checked(whole(1))}
-    add("-M", "--model", required=True, metavar="FILE", type=file, help="the model")
-    add("-I", "--input", required=True, metavar="FILE", type=file, help="all inputs, raw, in order")
-    add("-R", "--reference", metavar="FILE", type=file, help="all outputs, raw; compared exactly")
-    add(
-        "-c",
-        "--num_cpu",
-        default=1,
-        metavar="N",
-        type=checked(whole(0)),
-        help="pinned threads; 0 is all CPUs (default 1)",
-    )
-    add("-r", "--rounds", default=50, help="rounds per thread (default 50)", **number)  # type: ignore[arg-type]
-    add(
-        "-w",
-        "--warmup",
-        default=5,
-        metavar="N",
-        type=checked(whole(0)),
-        help="unmeasured rounds (default 5)",
-    )
-    modes = "; ".join(f"{number}: {name}" for number, name in enumerate(MODES))
-    add("-m", "--mode", default=0, metavar="N", type=checked(whole(0, 3)), help=modes)
-    add("-l", "--latency", action="store_true", help="show min, avg and max")
-    for flags, what in ((("-q", "--quant"), "input"), (("-d", "--dequant"), "reference")):
-        add(
-            *flags,
-            metavar="SCALE",
-            type=lambda text: scale(text) and text,
-            help=f"the {what} file holds float32",
-        )
-    add("-b", "--batches", default=1, help="size of the batch dimension (default 1)", **number)  # type: ignore[arg-type]
+    for flags, metavar, read, default, help in FLAGS:
+        needed = flags[0] in ("-M", "-I")
+        how: dict[str, Any] = {"metavar": metavar, "type": checked(read), "required": needed}
+        parser.add_argument(*flags, default=default, help=help, **how)
+    parser.add_argument("-l", "--latency", action="store_true", help="show min, avg and max")
     parser.add_options(RUNTIME_OPTIONS)
     parser.add_out()
     return parser.read(arguments)
@@ -135,8 +104,8 @@ def translate(args: argparse.Namespace) -> Plan:
         references=(TensorFile(args.reference, EVERY_TENSOR),) if args.reference else (),
         twin=False,
         batch=args.batches,
-        quantize=values.scaling(args.quant) if args.quant else {},
-        dequantize=values.scaling(args.dequant) if args.dequant else {},
+        quantize={EVERY_TENSOR: Scaling(args.quant)} if args.quant else {},
+        dequantize={EVERY_TENSOR: Scaling(args.dequant)} if args.dequant else {},
         time_quantization=args.mode == 1,
         workers=threads,
         pin=cpus[:threads] if CAN_PIN else (),
@@ -147,8 +116,6 @@ def translate(args: argparse.Namespace) -> Plan:
 
 
 def tensors(model: ModelReport) -> list[tuple[str, str]]:
-    from stress.tensors.types import raw_size
-
     def line(spec: TensorSpec, shape: tuple[int, ...] | None) -> str:
         size = f", {raw_size(spec.dtype, shape)} bytes" if shape is not None else ""
         return f"{spec.name}, {spec.dtype} {show_shape(shape)}{size}"

@@ -87,11 +87,7 @@ def as_flag_values(value: Any, joint: str | None, name: str = "") -> Iterator[st
         for item in value:
             yield from as_flag_values(item, joint, name)
     else:
-        text = (
-            (joint or "").join(map(str, value)) or "scalar"
-            if isinstance(value, list)
-            else str(value)
-        )
-        if isinstance(value, bool):  # the runtime's own settings know only 1 and 0
-            text = str(int(value))
+        text = str(int(value) if isinstance(value, bool) else value)  # the runtime knows 1 and 0
+        if isinstance(value, list):
+            text = (joint or "").join(map(str, value)) or "scalar"
         yield f"{name}={text}" if name else text

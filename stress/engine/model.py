@@ -11,7 +11,7 @@ from stress.engine.checker import Checker
 from stress.engine.context import Context
 from stress.engine.cpus import ALL_CPUS, release_freed_memory, running_on
 from stress.engine.failures import FailureLog
-from stress.engine.prepare import Prepared, open_or_refuse, prepare
+from stress.engine.prepare import Prepared, prepare
 from stress.engine.record import save_baselines, save_samples
 from stress.errors import InputError, accessing
 from stress.facts import SessionInfo
@@ -19,7 +19,7 @@ from stress.machine import CAN_PIN, cpu_budget
 from stress.messages import Interval, Started
 from stress.plan import Action
 from stress.runtime.providers import CPU, ONE_RUN_AT_A_TIME, find_provider
-from stress.runtime.session import Session, Settings
+from stress.runtime.session import Session, Settings, open_or_refuse
 from stress.tensors.compare import digest
 
 TRANSITIONS = {

@@ -1,36 +1,28 @@
 """Describe a model and choose its samples on a throwaway session."""
 
 import hashlib
-import threading
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from msgspec.structs import replace
-
 from stress.beacons import Beacon, Phase
 from stress.engine.context import Context
+from stress.engine.throwaway import throwaway_session, trial, writes_in_place
 from stress.errors import InputError, accessing
 from stress.facts import ModelInfo, Origin, SampleInfo
 from stress.graph.graph import Graph
 from stress.graph.hints import hints_for
 from stress.graph.proto import is_ort_format, parse_model, read_model_file
 from stress.graph.scaling import with_scaling
-from stress.machine import cpu_budget
 from stress.messages import Chosen, Described, Trying
-from stress.plan import ModelPlan
-from stress.runtime.ort import error_text, ort
 from stress.runtime.ort_format import parse_ort_model
 from stress.runtime.providers import CPU
-from stress.runtime.session import Session, Settings, can_bind
-from stress.samples.choose import Chooser, Rejected, Sample
+from stress.samples.choose import Chooser, Sample
 from stress.samples.overrides import unused_names
 from stress.samples.source import SampleSource, varies
-from stress.tensors.compare import digest, nonfinite, same_bits
-from stress.tensors.poison import poison_for
+from stress.tensors.compare import digest, nonfinite
 from stress.tensors.quantize import dequantized
-from stress.tensors.types import Values, copied, shapes_of
-from stress.units import GB, MB
+from stress.tensors.types import Values, shapes_of
+from stress.units import MB
 
 
 class Prepared(NamedTuple):
@@ -98,7 +90,7 @@ def prepare(context: Context, index: int, provider: str, beacon: Beacon) -> Prep
         Chosen(index, summarize(prepared, samples[0].outputs), tuple(prepared.origins), unused)
     )
     with beacon.showing(Phase.CLEAN_UP):
-        session = None  # type: ignore[assignment]
+        session.close()
     return prepared
 
 
@@ -118,64 +110,6 @@ def read_graph(path: Path) -> tuple[Graph, str, int]:
                 sha.update(file.read(MB))
         size += length
     return graph, sha.hexdigest(), size
-
-
-def throwaway_session(
-    model: ModelPlan, provider: str, graph: Graph, size: int
-) -> tuple[Session, bool]:
-    """A CPU session, since devices hide bad indices; the provider's if only it takes the model."""
-    plain = replace(model, provider_options={}, session_config={})
-    if size > GB and not model.cpu_reference:  # then the weights are mapped and not copied
-        plain = replace(
-            plain, optimization="none", session_config={"session.disable_prepacking": "1"}
-        )
-    settings = Settings(CPU, cpu_budget(), spin=False, throwaway=True)
-    try:
-        return open_or_refuse(plain, settings, graph.ir_version), True
-    except InputError:
-        if provider == CPU or model.cpu_reference:
-            raise
-    return open_or_refuse(model, settings._replace(provider=provider), graph.ir_version), False
-
-
-def open_or_refuse(model: ModelPlan, settings: Settings, ir_version: int = 0) -> Session:
-    try:
-        return Session(model, settings)
-    except InputError as error:
-        raise InputError(f"{model.path}: {error}") from None
-    except Exception as error:
-        cause, remedy = error_text(error), "Check the model and the provider's options."
-    if "IR version" in cause:
-        remedy = f"Upgrade onnxruntime, or save the model with an IR version below {ir_version}."
-    elif "not a registered function/op" in cause:
-        remedy = "If it is a custom operator, name its library with --custom-ops."
-    elif settings.shared_arena and "alloc" in cause.lower():
-        remedy = "Raise --shmsize."
-    raise InputError(
-        f"{model.path}: ONNX Runtime {ort.__version__} cannot load it: "
-        f"{cause.rstrip('.')}. {remedy}"
-    )
-
-
-def trial(session: Session, inputs: Values, limit_s: float) -> Values:
-    """Run a candidate. It is invalid only if it fails twice, or runs far too long."""
-    options = session.run_options
-    timer = threading.Timer(limit_s, setattr, (options, "terminate", True))
-    timer.daemon = True
-    timer.start()
-    try:
-        for _ in range(2):
-            try:
-                return session.run(inputs)
-            except Exception as error:
-                reason = error_text(error).rstrip(".") + "."
-        if options.terminate:
-            reason = f"one inference took over {limit_s:g} s, half of --timeout."
-        raise Rejected(reason)
-    finally:
-        timer.cancel()
-        timer.join()
-        options.terminate = False
 
 
 def references_for(source: SampleSource, samples: list[Sample]) -> list[Values]:
@@ -200,25 +134,6 @@ def references_for(source: SampleSource, samples: list[Sample]) -> list[Values]:
 
 def nonfinite_names(values: Values) -> set[str]:
     return {name for name, value in values.items() if nonfinite(name, value)}
-
-
-def writes_in_place(session: Session, samples: list[Sample]) -> bool:
-    """Whether outputs can go to preallocated buffers: their shapes follow from the inputs'."""
-    layouts: dict[object, object] = {}
-    for _, inputs, outputs in samples:
-        if not all(map(can_bind, (*inputs.values(), *outputs.values()))):
-            return False
-        given, got = (shapes_of(values) for values in (inputs, outputs))
-        if layouts.setdefault(given, got) != got:
-            return False
-    poison = {name: poison_for(np.asarray(value)) for name, value in samples[-1].outputs.items()}
-    buffers = {name: copied(value) for name, value in poison.items()}
-    try:
-        session.bound(samples[-1].inputs, buffers)()
-    except Exception:
-        return False
-    # The runtime leaves a bound output untouched when it is also an input.
-    return not any(array.size and same_bits(array, buffers[name]) for name, array in poison.items())
 
 
 def summarize(prepared: Prepared, outputs: Values) -> SampleInfo:

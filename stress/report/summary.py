@@ -37,6 +37,8 @@ def summary(report: Report) -> Iterator[RenderableType]:
     if report.requirements:
         yield ""
         yield requirements(report)
+    if report.plan.save_samples and report.verdict == "fail":
+        yield text("\nThe saved samples come from a run that failed: do not trust them.", "yellow")
     yield from verdict(report)
 
 

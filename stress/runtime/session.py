@@ -75,6 +75,10 @@ class Session:
                 "Use a model or a provider that fits."
             )
 
+    def close(self) -> None:
+        """Destroy the session now, unless a call made from it is still held."""
+        self.session = self.native = None
+
     def nodes_by_provider(self) -> dict[str, int]:
         nodes: Counter[str] = Counter()
         for part in self.session.get_provider_graph_assignment_info():
@@ -106,6 +110,25 @@ class Session:
                 code = ELEMENT_TYPES[dtype_name(array.dtype)].code
                 bind(name, "cpu", 0, code, array.shape, array.ctypes.data)
         return partial(self.native.run_with_iobinding, binding._iobinding, self.run_options)
+
+
+def open_or_refuse(model: ModelPlan, settings: Settings, ir_version: int = 0) -> Session:
+    try:
+        return Session(model, settings)
+    except InputError as error:
+        raise InputError(f"{model.path}: {error}") from None
+    except Exception as error:
+        cause, remedy = error_text(error), "Check the model and the provider's options."
+    if "IR version" in cause:
+        remedy = f"Upgrade onnxruntime, or save the model with an IR version below {ir_version}."
+    elif "not a registered function/op" in cause:
+        remedy = "If it is a custom operator, name its library with --custom-ops."
+    elif settings.shared_arena and "alloc" in cause.lower():
+        remedy = "Raise --shmsize."
+    raise InputError(
+        f"{model.path}: ONNX Runtime {ort.__version__} cannot load it: "
+        f"{cause.rstrip('.')}. {remedy}"
+    )
 
 
 def session_options(model: ModelPlan, settings: Settings, from_memory: bool) -> Any:

@@ -57,7 +57,7 @@ def normal_table(floats: bool) -> Array:
 
 
 def generator(*key: int) -> np.random.Generator:
-    """This thread's generator, restarted from `key`. A new one would cost as much as a small model."""
+    """This thread's generator, restarted from `key`. A new one costs as much as an inference."""
     if not hasattr(per_thread, "rng"):
         per_thread.rng = np.random.Generator(np.random.PCG64())
     rng: np.random.Generator = per_thread.rng

@@ -124,10 +124,6 @@ class Ledger:
         outcome = decide(plan, models, findings, self.ending)
         if outcome.verdict == "pass" and not plan.replay:
             notes += filter(None, [too_short(models), coarse(models, plan)])
-        if plan.save_samples and outcome.verdict == "fail":
-            notes.append(
-                "The saved samples come from a run that failed: do not trust their outputs."
-            )
         if self.ending.refusal and outcome.verdict == "fail":
             notes.append(f"The run could not go on: {self.ending.refusal}")
         return Report(

@@ -1,28 +1,18 @@
 """Tell from the beacons which call is stuck, or was in flight when an engine died."""
 
-import re
 from datetime import UTC, datetime
-from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
-from stress.beacons import NO_SAMPLE, Beacon, Phase, Sighting, thread_key
+from stress.beacons import NO_SAMPLE, Beacon, Phase, Sighting
 from stress.facts import Failure, FailureKind
 from stress.messages import Interval
 from stress.plan import Plan
 from stress.results import Finding
 from stress.supervisor.account import Account
+from stress.supervisor.stacks import last_words, signalled_thread, stack_of
 from stress.verdict.failures import when
 
-DUMP_START = re.compile(
-    r"(Fatal Python error|Windows fatal exception|Stack \(most|(Current t|T)hread 0x)"
-)
-THREAD = re.compile(r"(Current t|T)hread (0x[0-9a-f]+)")
-SIGNALLED = re.compile(r"(Current|Native stack of) thread (0x[0-9a-f]+)")
-NATIVE_FRAME = re.compile(r"\[0x[0-9a-f]+\]$")
-INTERPRETER = re.compile(r"(lib)?python")
-HANDLERS = re.compile(r"(lib)?python|_ctypes|libffi|libc\.so|\[?$")
-LOG_LINES_KEPT = 20
-STACK_DEPTH = 8
+GUESSED = "The bundle has the input. If the model was never meant to take it, give --input."
 STUCK_S = 2.5
 SAME_MOMENT_S = 0.3
 
@@ -78,12 +68,13 @@ class Watch:
 
     def hang(self, call: InFlight, log: list[str], t: float) -> Finding:
         failure = failure_of("hang", call, log, stack_of(call.sighting.thread, log), None)
+        advice = f"If it is only slow, raise {self.limit(call.sighting.phase)[1]}."
         return Finding(
             "hang",
             "fail",
             self.plan.models[call.model].name,
             f"{when(failure)} had not returned after {call.seconds:.1f} s",
-            next_step=f"If it is only slow, raise {self.limit(call.sighting.phase)[1]}.",
+            next_step=GUESSED if call.sighting.phase == Phase.CHOOSING_SAMPLES else advice,
             time_s=t,
             failure=failure,
         )
@@ -93,8 +84,7 @@ class Watch:
     ) -> tuple[Finding, InFlight | None]:
         calls = self.in_flight(engine)
         held = [i for i in range(len(self.plan.models)) if self.plan.engine_of(i) == engine]
-        current = map(SIGNALLED.match, log)
-        thread = next((thread_key(int(match[2], 16)) for match in current if match), None)
+        thread = signalled_thread(log)
         culprit = next((call for call in calls if call.sighting.thread == thread), None)
         evidence = "The signal came from this model's thread."
         if not culprit and calls and (len(held) == 1 or is_solo(calls, self.plan)):
@@ -114,6 +104,8 @@ class Watch:
             running = dict.fromkeys(call.model for call in calls) or held
             how += f" while running {', '.join(self.plan.models[i].name for i in running)}"
             evidence, next_step = "Nothing shows which model it was.", "Run with --isolate."
+        if failure.phase == Phase.CHOOSING_SAMPLES.label:
+            next_step = GUESSED
         if out_of_memory:
             next_step = "Use smaller shapes or fewer models, or look for a leak."
         model = None if blamed is None else self.plan.models[blamed].name
@@ -168,33 +160,20 @@ def is_solo(calls: list[InFlight], plan: Plan) -> bool:
 def failure_of(
     kind: FailureKind, call: InFlight | None, log: list[str], stack: str, signal_name: str | None
 ) -> Failure:
-    first_dump = next((n for n, line in enumerate(log) if DUMP_START.match(line)), len(log))
-    lines = tuple(filter(None, log[:first_dump]))[-LOG_LINES_KEPT:]
     now = datetime.now(UTC).isoformat(timespec="milliseconds")
-    stack = stack or "\n".join(log[first_dump : first_dump + 40])
     phase, number, worker, sample = "between calls", 0, 0, NO_SAMPLE
     if call:
         phase, worker = call.sighting.phase.label, call.worker
         number, sample = call.sighting.number, call.sighting.sample
     known = None if sample == NO_SAMPLE else sample
     return Failure(
-        kind, phase, number, worker, known, now, signal=signal_name, stack=stack, log=lines
+        kind,
+        phase,
+        number,
+        worker,
+        known,
+        now,
+        signal=signal_name,
+        stack=stack,
+        log=last_words(log),
     )
-
-
-def stack_of(thread: int | None, log: list[str]) -> str:
-    """The last native stack in the log, or else the Python stack of this thread."""
-    native: list[str] = []
-    python: dict[int, list[str]] = {}
-    lines: list[str] = []
-    for line in log:
-        if match := THREAD.match(line):
-            lines = python[thread_key(int(match[2], 16))] = []
-        elif line.startswith("Native stack"):
-            lines = native = []
-        elif line.startswith("  ") or NATIVE_FRAME.search(line):
-            lines.append(line.strip())
-    # Above the fault lie the signal handlers, and below it the interpreter.
-    frames = [NATIVE_FRAME.sub("", frame.rpartition("/")[2]) for frame in native]
-    inner = list(takewhile(lambda f: not INTERPRETER.match(f), dropwhile(HANDLERS.match, frames)))
-    return "\n".join((inner or python.get(thread or 0, []))[:STACK_DEPTH])

@@ -5,8 +5,10 @@ Made-up intervals go through the product's own ledger, run folder, Dask link and
 
 import asyncio
 import logging
+import os
 import re
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -101,7 +103,9 @@ async def serve_hosts(hosts, scratch):
         for n in range(hosts):
             own = {"name": f"host{n:03}", "local_directory": scratch, "memory_limit": 0}
             await Worker(scheduler.address, nthreads=1, **own, **local)
-        print(await asyncio.to_thread(measure_controller, scheduler.address, scratch))
+        print(await asyncio.to_thread(measure_controller, scheduler.address, scratch), flush=True)
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)  # closing hundreds of workers in one process takes minutes
 
 
 def measure_controller(address, scratch):

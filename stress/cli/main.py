@@ -1,5 +1,6 @@
 """The entry point: pick the command, and turn bad input into one message."""
 
+import gc
 import importlib
 import os
 import signal
@@ -44,5 +45,6 @@ def dashboard(run: Run, result: Future[Report]) -> None:
     from stress.cli.headless import print_progress
     from tui.app import Dashboard
 
+    gc.freeze()  # a collection that walks all of Textual's modules would hold up a key
     Dashboard(run, result.done).run()
     print_progress(run, result)  # if the dashboard broke, the run goes on without it

@@ -1,5 +1,6 @@
 """The matrix of slowdowns, from runs whose legs had the models in different company."""
 
+import math
 from collections.abc import Iterator
 from statistics import geometric_mean, median
 
@@ -99,8 +100,8 @@ def show_interference(measured: Measured, cpus: int) -> Iterator[RenderableType]
         ),
     )
     worst = max(measured.rows, key=lambda row: row.with_all.value)
-    fair = max(1.0, len(names) * (used.intra_threads or 1) / cpus)
-    yield f"\nSharing {counted(cpus, 'CPU')} alone explains up to {fair:.2f}x for all together."
+    fair = math.ceil(len(names) * (used.intra_threads or 1) / cpus)  # threads on the fullest CPU
+    yield f"\nSharing {counted(cpus, 'CPU')} alone explains up to {fair}x for all together."
     if worst.with_all.value - worst.with_all.noise > 1.15 * fair:
         rival = max(worst.beside, key=lambda name: worst.beside[name].value)
         yield (

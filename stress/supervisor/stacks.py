@@ -19,9 +19,8 @@ STACK_DEPTH = 8
 
 def last_words(log: list[str]) -> tuple[str, ...]:
     """What the runtime printed before the first dump."""
-    return tuple(filter(None, takewhile(lambda line: not DUMP_START.match(line), log)))[
-        -LOG_LINES_KEPT:
-    ]
+    before = takewhile(lambda line: not DUMP_START.match(line), log)
+    return tuple(line for line in before if line)[-LOG_LINES_KEPT:]
 
 
 def signalled_thread(log: list[str]) -> int | None:

@@ -175,9 +175,8 @@ def too_short(models: Sequence[ModelReport]) -> str | None:
 
 def coarse(models: Sequence[ModelReport], plan: Plan) -> str | None:
     """A run with few inferences clears only large leaks, and should say so."""
-    counts = [model.inferences for model in models if "leak" in model.trends_judged]
-    if not counts or (per_inference := 2 * plan.leak_limit / min(counts)) < 256:
+    judged = [model for model in models if "leak" in model.trends_judged]
+    slowest = min(judged, key=lambda model: model.inferences, default=None)
+    if not slowest or (size := 2 * plan.leak_limit / slowest.inferences) < 256:
         return None
-    return (
-        f"A leak under about {show_bytes(per_inference)} per inference needs a longer run to show."
-    )
+    return f"In {slowest.name}, a leak under about {show_bytes(size)} per call needs a longer run."

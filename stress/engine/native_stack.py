@@ -18,7 +18,8 @@ def install() -> None:
     libc.backtrace(frames, DEPTH)  # the first call loads a library, which a handler must not do
 
     def on_signal(number: int) -> None:
-        os.write(2, f"Native stack of thread {threading.get_ident():#x}:\n".encode())
+        # Another thread that crashed at the same moment may be halfway through a line.
+        os.write(2, f"\nNative stack of thread {threading.get_ident():#x}:\n".encode())
         libc.backtrace_symbols_fd(frames, libc.backtrace(frames, DEPTH), 2)
         if number != signal.SIGUSR1:
             libc.signal(number, None)

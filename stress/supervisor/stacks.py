@@ -9,7 +9,7 @@ DUMP_START = re.compile(
     r"(Fatal Python error|Windows fatal exception|Stack \(most|(Current t|T)hread 0x)"
 )
 THREAD = re.compile(r"(Current t|T)hread (0x[0-9a-f]+)")
-SIGNALLED = re.compile(r"(Current|Native stack of) thread (0x[0-9a-f]+)")
+SIGNALLED = re.compile(r"(Current|Native stack of) thread (0x[0-9a-f]+)(:| .*:)$")
 NATIVE_FRAME = re.compile(r"\[0x[0-9a-f]+\]$")
 INTERPRETER = re.compile(r"(lib)?python")
 HANDLERS = re.compile(r"(lib)?python|_ctypes|libffi|libc\.so|\[?$")

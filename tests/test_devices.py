@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import onnxruntime
 import pytest
-from builders import doubler
+from builders import doubler, write_model
 from conftest import SAMPLES
 
 from stress.results import Usage
@@ -64,6 +64,12 @@ def test_two_runtime_builds_over_each_other_are_refused(cli, tmp_path):
     (site / "onnxruntime").symlink_to(Path(onnxruntime.__file__).parent)
     result = cli(doubler(tmp_path), env=os.environ | {"PYTHONPATH": str(site)})
     result.refused("onnxruntime and onnxruntime-gpu", "pip uninstall")
+
+
+def test_a_provider_that_takes_no_node_is_an_error(cli, tmp_path):
+    text = '(float[2,2] x) => (float[2,2] y) { y = ai.onnx.ml.Normalizer<norm="L1">(x) }'
+    model = write_model(tmp_path / "m.onnx", text)
+    cli(model, "--provider", "openvino" if OPENVINO else "azure").refused("took none")
 
 
 def test_runtime_settings_reach_the_session(cli):

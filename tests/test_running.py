@@ -19,7 +19,7 @@ def test_models_run_together_for_exactly_the_count(cli, tmp_path):
     assert 0 < latency["min"] <= latency["p50"] <= latency["p99"] <= latency["max"]
     assert result.report["seed"] == 7
     for expected in (
-        "onnxruntime 1.",
+        result.report["environment"]["versions"]["onnxruntime"],
         "CPUExecutionProvider",
         "after clean-up",
         "PASS: 369 inferences",
@@ -103,7 +103,6 @@ def test_a_bad_model_is_refused_before_any_stress(cli, tmp_path, content, cause)
         (["--cuont", "3"], "--count"),
         (["--provider", "cuda"], "not in this ONNX Runtime"),
         (["--device-id", "1"], "no devices"),
-        (["--provider", "azure"], "took none"),
         (["--provider-library", "no_such_plugin"], "cannot load"),
         (["--custom-ops", "double.onnx"], "custom operators"),
         (["--shape", "z=1x4"], "no input named 'z'"),

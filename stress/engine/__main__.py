@@ -7,6 +7,7 @@ import signal
 import sys
 
 from stress.engine import native_stack
+from stress.engine.suspensions import hold_resume_signal
 
 PR_SET_PDEATHSIG = 1
 
@@ -24,6 +25,7 @@ def main() -> None:
     os.dup2(2, 1)
     # On Windows, loading a library can block on a standard input that a thread is reading.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    hold_resume_signal()
     native_stack.install()
     faulthandler.enable()
     if sys.platform != "win32":

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from stress.beacons import Beacon, Phase
-from stress.engine.calls import spoil_before_release
 from stress.engine.checker import Checker, Fault, without
 from stress.engine.cpus import running_on
 from stress.engine.failures import FailureLog, Place
@@ -102,7 +101,7 @@ class BaselineTaker:
                 outputs = results[0].outputs
             else:
                 outputs = {name: copied(value) for name, value in returned.items()}
-            spoil_before_release(returned.values())
+            self.session.spoil(returned.values())
             results.append(Result(place, outputs, seconds))
             return
         if not results:

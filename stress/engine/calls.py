@@ -1,7 +1,7 @@
 """Everything that one inference needs, made ready in advance so that the loop only calls it."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -107,7 +107,7 @@ def allocating_calls(
     held: list[Value] = []
 
     def spoil() -> None:
-        spoil_before_release(held)
+        session.spoil(held)
         held.clear()
 
     def outputs() -> Values:
@@ -126,13 +126,6 @@ def allocating_calls(
         )
 
     return list(map(call, [samples[-1], *samples], samples))
-
-
-def spoil_before_release(outputs: Iterable[Value]) -> None:
-    """The runtime will hand this memory out again, perhaps for the very same answer."""
-    for value in outputs:
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            np.invert(raw := value.reshape(-1).view(np.uint8), raw)
 
 
 def unchecked_call(

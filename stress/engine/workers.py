@@ -1,7 +1,5 @@
 """Start the workers together, and give each its lanes in turn until they are done."""
 
-import signal
-import sys
 import threading
 import time
 from time import perf_counter_ns as now
@@ -10,34 +8,12 @@ from stress.engine.context import Context
 from stress.engine.cpus import ALL_CPUS, Tour, move_to, wait_your_turn
 from stress.engine.lane import NEVER, Lane
 from stress.engine.model import Model
+from stress.engine.suspensions import Suspensions
 from stress.errors import InputError
 from stress.machine import CAN_PIN
 from stress.messages import Ready
 
 TICK_S = 0.05
-LATE_TICK_NS = 300_000_000
-
-
-class Suspensions:
-    """Adds up the time for which the process was stopped, as by Ctrl-Z."""
-
-    def __init__(self) -> None:
-        self.ticked, self.total_ns = now(), 0
-        if sys.platform != "win32":
-            signal.signal(signal.SIGCONT, self.on_resume)
-
-    def on_resume(self, *_: object) -> None:
-        if (gap := now() - self.ticked) > LATE_TICK_NS:
-            self.total_ns += gap
-            self.ticked = now()
-
-    def settled_total(self, moment: int) -> int:
-        # Workers can wake before the main thread has handled the signal.
-        for _ in range(50):
-            if moment - self.ticked <= LATE_TICK_NS:
-                break
-            time.sleep(0.001)
-        return self.total_ns
 
 
 def run_load(models: list[Model], context: Context) -> None:
@@ -75,7 +51,7 @@ def run_load(models: list[Model], context: Context) -> None:
     for thread in threads:
         while thread.is_alive():
             thread.join(TICK_S)
-            suspensions.ticked = now()
+            suspensions.tick()
     if problems:
         raise problems[0]
 
@@ -97,7 +73,7 @@ def serve_lanes(lanes: list[Lane], gate: threading.Barrier, suspensions: Suspens
     suspended_ns, visiting = suspensions.total_ns, False
     while lanes := [lane for lane in lanes if lane.state in ("running", "paused")]:
         moment, calls = now(), lanes[0].number
-        if lost := suspensions.settled_total(moment) - suspended_ns:
+        if lost := suspensions.total(moment) - suspended_ns:
             suspended_ns += lost
             for lane in lanes:
                 lane.skip(lost)

@@ -3,7 +3,7 @@
 import ctypes
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,6 +55,7 @@ class Session:
         self.run_options = ort.RunOptions()
         if not settings.verbose:  # failures are reported as findings; the log need not repeat them
             self.run_options.log_severity_level = LOG_NOTHING
+        self.input_names = {meta.name for meta in self.session.get_inputs()}
         self.output_names = [meta.name for meta in self.session.get_outputs()]
         self.returns_foreign_types = any(
             not ELEMENT_TYPES[DTYPES.get(element_of(meta.type), "bool")].in_numpy
@@ -101,6 +102,17 @@ class Session:
     def run(self, inputs: Values) -> Values:
         return dict(zip(self.output_names, self.runner(inputs)(), strict=True))
 
+    def spoil(self, outputs: Iterable[Value]) -> None:
+        """Invert returned outputs, whose memory may be handed out again for the same answer."""
+        for name, value in zip(self.output_names, outputs, strict=False):
+            # Older releases return the caller's own array for an output that is also an input.
+            if (
+                isinstance(value, np.ndarray)
+                and not value.dtype.hasobject
+                and name not in self.input_names
+            ):
+                np.invert(raw := value.reshape(-1).view(np.uint8), raw)
+
     def bound(self, inputs: Values, outputs: Values) -> Callable[[], None]:
         """A call that reads and writes these arrays in place. The caller keeps them alive."""
         binding = self.session.io_binding()
@@ -123,6 +135,8 @@ def open_or_refuse(model: ModelPlan, settings: Settings, ir_version: int = 0) ->
         remedy = f"Upgrade onnxruntime, or save the model with an IR version below {ir_version}."
     elif "not a registered function/op" in cause:
         remedy = "If it is a custom operator, name its library with --custom-ops."
+    elif "escapes model directory" in cause:
+        remedy = "Upgrade onnxruntime, or copy the model and its weights into one folder."
     elif settings.shared_arena and "alloc" in cause.lower():
         remedy = "Raise --shmsize."
     raise InputError(

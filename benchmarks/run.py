@@ -24,8 +24,8 @@ from statistics import geometric_mean, median
 import models
 import numpy as np
 
-from stress.plan import Tolerance
-from stress.tensors.compare import Band
+from stress.schema.plan import Tolerance
+from stress.tensors.differences import Band
 
 PRODUCT = str(Path(sys.executable).with_name("modelstress"))
 ONE_THREAD = ("--intra-threads", 1)

@@ -1,6 +1,6 @@
 """What cannot be waited for or racked up: simulated.py week | simulated.py cluster [HOSTS]
 
-Made-up intervals go through the product's own ledger, run folder, Dask link and reports.
+Made-up intervals go through the product's own state, run folder, Dask link and reports.
 """
 
 import asyncio
@@ -12,7 +12,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from array import array
 from pathlib import Path
@@ -20,58 +19,59 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from stress.cli.execute import write_reports
-from stress.engine.tally import fold
-from stress.facts import SampleInfo, SessionInfo
-from stress.messages import Chosen, Interval, Started
-from stress.plan import ModelPlan, Plan
-from stress.results import Usage
-from stress.supervisor.folder import RunFolder
-from stress.supervisor.ledger import Ledger
-from stress.supervisor.sensors import describe_machine
-from stress.units import MB
+from stress.api import write_reports
+from stress.engine.meter import fold
+from stress.schema.facts import SampleInfo, SessionInfo
+from stress.schema.messages import Chosen, Interval, Started
+from stress.schema.plan import ModelPlan, Plan, Stage
+from stress.schema.report import Usage
+from stress.schema.units import MB
+from stress.storage.folder import RunFolder
+from stress.supervisor.events import Measured, RunEnded, StageBegan
+from stress.supervisor.state import RunState
+from stress.system.sensors import describe_machine
 
 SAMPLES = Path(__file__).parents[1] / "sample_models"
 RUN_S = 60
 TIMES = fold(array("q", np.random.default_rng(0).lognormal(12, 0.5, 2000).astype(np.int64)))
 
 
-def advance(ledger, t, seconds, state="running"):
-    for model in range(len(ledger.accounts)):
-        ledger.take(Interval(model, 0, state, seconds, TIMES.count, TIMES.count, service=TIMES), t)
-    ledger.observe(t, {0: Usage(t, 100 * MB, 198.5, 9, 9, 1.5, 80 * MB, 61, 3200)})
+def advance(run, models, t, seconds, state="running"):
+    for model in range(models):
+        run.apply(Interval(model, 0, state, seconds, TIMES.count, TIMES.count, service=TIMES), t)
+    run.apply(Measured({0: Usage(t, 100 * MB, 198.5, 9, 9, 1.5, 80 * MB, 61, 3200)}), t)
 
 
 def week():
     plan = Plan(tuple(ModelPlan(file.stem, str(file)) for file in SAMPLES.glob("*.onnx")))
     with tempfile.TemporaryDirectory() as out:
-        ledger, folder = Ledger(plan, describe_machine(), out), RunFolder(out)
+        state, folder = RunState(plan, describe_machine(), out), RunFolder(out)
         for t in (*range(1, 3600), *range(3600, 7 * 86400 + 1, 5)):
-            advance(ledger, t, 1 if t < 3600 else 5)
-            if folder.is_due(t):
-                folder.record(ledger.snapshot(t))
+            advance(state, len(plan.models), t, 1 if t < 3600 else 5)
+            if t >= folder.next_line_s:
+                folder.record(state.snapshot(t))
             if t % 86400 == 0:
                 size = sum(file.stat().st_size for file in Path(out).iterdir())
                 memory = psutil.Process().memory_info().rss
                 print(f"day {t // 86400}: folder {size / MB:.1f} MB, memory {memory / MB:.1f} MB")
-        ledger.close(t)
+        state.apply(RunEnded(), t)
         started = time.perf_counter()
-        report = write_reports(folder, ledger.report(t))
+        report = write_reports(folder, state.snapshot(t).report)
         print(f"{report.verdict}; the reports took {time.perf_counter() - started:.2f} s")
 
 
 class SimulatedSupervisor:
     def __init__(self, plan, _):
-        self.ledger, self.began = Ledger(plan, describe_machine(), None), time.monotonic()
-        self.ledger.activity, self.lock = "running", threading.Lock()
+        self.state, self.began = RunState(plan, describe_machine(), None), time.monotonic()
+        self.models = len(plan.models)
+        self.state.apply(StageBegan(Stage("run", tuple(range(self.models)))), 0)
         session = SessionInfo("CPUExecutionProvider", {}, 1, 1, True, 1, 1, True, (), (), "same")
         for model in range(len(plan.models)):
-            self.ledger.take(Chosen(model, SampleInfo(5, 5, 0, 0, (), (), (), "same"), (), {}), 0)
-            self.ledger.take(Started(model, session), 0)
+            self.state.apply(Chosen(model, SampleInfo(5, 5, 0, 0, (), (), (), "same"), (), {}), 0)
+            self.state.apply(Started(model, session), 0)
 
     def snapshot(self):
-        with self.lock:
-            return self.ledger.snapshot(time.monotonic() - self.began)
+        return self.state.snapshot(time.monotonic() - self.began)
 
     def stop(self, _):
         raise RuntimeError("a simulated host lost touch with its controller")
@@ -79,10 +79,9 @@ class SimulatedSupervisor:
     def run(self):
         for t in range(5, RUN_S + 1, 5):
             time.sleep(5)
-            with self.lock:
-                advance(self.ledger, t, 5, "running" if t < RUN_S else "done")
-        self.ledger.close(RUN_S)
-        return self.ledger.report(RUN_S)
+            advance(self.state, self.models, t, 5, "running" if t < RUN_S else "done")
+        self.state.apply(RunEnded(), RUN_S)
+        return self.state.snapshot(RUN_S).report
 
 
 async def serve_hosts(hosts, scratch):

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from stress.report.stored import report_schema
+from stress.storage.formats import report_schema
 
 Path(__file__).with_name("report.schema.json").write_text(
     json.dumps(report_schema(), indent=1) + "\n"

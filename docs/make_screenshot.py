@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.terminal_theme import TerminalTheme
 
-from stress.cli.planning import build_plan
+from stress.planning.build import build_plan
 from stress.supervisor.run import Supervisor
 from tui.app import Dashboard
 

@@ -8,15 +8,15 @@ import pytest
 from builders import doubler
 from msgspec.structs import replace
 from rich.cells import cell_len
+from simulation import simulated_run
 
-from stress.facts import Difference, Element, Failure
-from stress.histogram import Histogram
-from stress.messages import Failed, Interval
-from stress.plan import ModelPlan, Plan
-from stress.results import Usage
-from stress.supervisor.ledger import Ledger
+from stress.schema.facts import Difference, Element, Failure
+from stress.schema.histogram import Histogram
+from stress.schema.messages import Failed, Interval
+from stress.schema.plan import ModelPlan, Plan
+from stress.schema.report import Usage
+from stress.supervisor.events import Measured
 from stress.supervisor.run import Supervisor
-from stress.supervisor.sensors import describe_machine
 from tui.app import Dashboard
 
 SIZES = [(80, 24), (120, 40), (200, 60)]
@@ -28,24 +28,22 @@ class Recording:
 
     def __init__(self, models):
         names = [*(f"model{n}" for n in range(models - 1)), LONG_NAME]
-        ledger = Ledger(
-            Plan(tuple(ModelPlan(n, "m") for n in names), duration_s=200), describe_machine(), "out"
-        )
+        state = simulated_run(names, duration_s=200)
         for t in range(1, 91):
             for model in range(models):
                 ns = 2**17 + 1024 * model
                 failures = {"mismatch": int(t == 80 and model == models - 1)}
                 times = Histogram({ns: 500}, 500, 500 * ns, ns, ns)
-                ledger.take(Interval(model, 0, "running", 1, 500, 500, failures, service=times), t)
-            ledger.observe(t, {0: Usage(t, 2**28, 180, 4, 4)})
+                state.apply(Interval(model, 0, "running", 1, 500, 500, failures, service=times), t)
+            state.apply(Measured({0: Usage(t, 2**28, 180, 4, 4)}), t)
         found = Difference(
             "y", "at [3] expected 1.5, got 2.5", 1, 9, (Element((3,), "1.5", "2.5", "0x7fe00000"),)
         )
         failure = Failure(
             "mismatch", "inference", 77, 0, 1, "then", 0, differences=(found,), bundle="failures/x"
         )
-        ledger.take(Failed(models - 1, failure), 80)
-        self.frozen, self.told = replace(ledger.snapshot(90), activity="running"), []
+        state.apply(Failed(models - 1, failure), 80)
+        self.frozen, self.told = replace(state.snapshot(90), activity="running"), []
 
     def snapshot(self):
         return self.frozen

@@ -9,8 +9,9 @@ import pytest
 from builders import doubler, write_model
 from conftest import SAMPLES
 
-from stress.results import Usage
-from stress.supervisor.gpu import Gpus
+from stress.schema.report import Usage
+from stress.system.gpu import Gpus
+from stress.verdict.incidents import finding_for
 
 OPENVINO = "OpenVINOExecutionProvider" in onnxruntime.get_available_providers()
 
@@ -47,10 +48,10 @@ def test_gpu_sensors_throttling_and_new_ecc_errors_are_reported():
         71,
         250,
     )
-    assert not gpus.findings
+    assert not list(gpus.incidents())
     state |= {"reason": "nvmlClocksEventReasonSwThermalSlowdown", "ecc": [9, 2]}
     assert gpus.extend(usage, 43).gpu_memory_bytes is None
-    found = [(f.kind, f.severity, f.count) for f in gpus.findings.values()]
+    found = [(f.kind, f.severity, f.count) for f in (finding_for(i, 0) for i in gpus.incidents())]
     assert found == [("slowdown", "warn", 1), ("error", "warn", 2), ("error", "fail", 1)]
 
 

@@ -5,7 +5,7 @@ import pytest
 from builders import doubler, quantized
 from conftest import CPUS, two_cpus
 
-from stress.plan import ModelPlan, Plan, one_by_one
+from stress.schema.plan import ModelPlan, Plan, one_by_one
 from stress.supervisor.run import Supervisor
 
 

@@ -6,8 +6,11 @@ import random
 import numpy as np
 import pytest
 from builders import doubler
+from msgspec.structs import replace
+from simulation import simulated_run
 
-from stress.engine.pacing import RequestQueue
+from stress.engine.pacing import FullQueue, TimedQueue
+from stress.report.interference import matrix, show_interference
 
 SECOND = 10**9
 
@@ -63,21 +66,20 @@ def drain(queue, now):
 
 
 def test_requests_fall_due_on_schedule_however_late_they_are_taken():
-    assert drain(RequestQueue(4, 1, None, None), SECOND) == [n * SECOND // 4 for n in range(5)]
-    assert drain(RequestQueue(4, 2, None, None), SECOND - 1) == [0, 0, SECOND // 2, SECOND // 2]
-    full = RequestQueue(100, 1, 10, None)
+    assert drain(TimedQueue(4, 1, None, None), SECOND) == [n * SECOND // 4 for n in range(5)]
+    assert drain(TimedQueue(4, 2, None, None), SECOND - 1) == [0, 0, SECOND // 2, SECOND // 2]
+    full = TimedQueue(100, 1, 10, None)
     assert (len(drain(full, SECOND - 1)), full.dropped) == (10, 90)
 
 
 def test_poisson_gaps_are_exponential():
-    gaps = np.diff(drain(RequestQueue(1000, 1, 10**6, np.random.default_rng(1)), 20 * SECOND))
+    gaps = np.diff(drain(TimedQueue(1000, 1, 10**6, np.random.default_rng(1)), 20 * SECOND))
     assert [gaps.mean(), gaps.std()] == pytest.approx([1e6, 1e6], rel=0.03)
 
 
 def test_without_a_rate_bursts_wait_for_room():
-    queue = RequestQueue(None, 5, 2, None)
+    queue = FullQueue(5, 2)
     assert [queue.take(now) for now in range(7)] == [0, 0, 2, 2, 3, 5, 5]
-    assert queue.dropped == 0
 
 
 def combination(seed):
@@ -127,10 +129,26 @@ def test_interference_measures_each_model_alone_and_in_company(cli, fault, tmp_p
         ["a", "c"],
         ["a", "b"],
     ]
-    assert all(row["with_all"]["value"] > 0 for row in measured["rows"])
-    assert "Best measured: --intra-threads" in result.out
+    stages = json.loads((result.folder / "matrix/report.json").read_text())["legs"]
+    assert [len(stage) for stage in stages] == [1, 1, 1, 2, 2, 2, 3] * 3
+    assert measured["rows"][0]["alone_per_s"] == sorted(s["a"] for s in stages[::7])[1]
+    assert "How many times slower" in result.out
     assert cli("interference", models[0], *fault("flip"), "-d", "3s").code == 1
     cli("interference", *models * 10, "-d", "3s").refused("--duration")
+
+
+def test_interference_is_the_ratio_of_speeds_alone_and_in_company():
+    def measured(*stages):
+        report = simulated_run(["a", "b"]).snapshot(0).report
+        return replace(report, legs=stages)
+
+    rounds = [({"a": 100}, {"b": 60}, {"a": shared, "b": 20}) for shared in (50, 40, 25)]
+    reports = {1: measured(*sum(rounds, ())), 2: measured({"a": 80, "b": 40})}
+    found = matrix(reports, [])
+    a, b = found.rows
+    assert (a.beside["b"].value, a.beside["b"].noise, b.with_all.value) == (2.5, 1, 3)
+    assert found.settings[1].speed.value == pytest.approx(2)
+    assert "\nBest measured: --intra-threads 2." in list(show_interference(found, 2))
 
 
 def test_isolated_models_start_together_after_the_slowest_warm_up(cli, fault):

@@ -9,20 +9,24 @@ import tomllib
 from builders import doubler
 from conftest import ROOT
 
-from stress.cli.options import OPTIONS
+from stress.planning.options import OPTIONS
 
-# A package may import the modules at the top of `stress`, and these.
+# Every package may import `schema` and `system`, and these.
 MAY_IMPORT = {
+    "schema": set(),
+    "system": set(),
     "tensors": set(),
     "graph": {"tensors"},
     "samples": {"tensors", "graph"},
     "runtime": {"tensors", "graph"},
-    "engine": {"tensors", "graph", "samples", "runtime"},
+    "storage": {"tensors"},
+    "planning": {"tensors"},
+    "workload": {"tensors", "samples", "runtime"},
+    "engine": {"tensors", "graph", "samples", "runtime", "workload", "storage"},
     "verdict": set(),
-    "report": {"verdict"},
-    "supervisor": {"tensors", "samples", "verdict"},
-    "cluster": {"tensors", "verdict", "supervisor"},
-    "cli": {"tensors", "verdict", "report", "supervisor", "cluster"},
+    "report": {"verdict", "runtime"},
+    "supervisor": {"tensors", "samples", "verdict", "storage"},
+    "cluster": {"tensors", "verdict", "supervisor", "storage"},
     "tui": {"report"},
 }
 OWNERS = {"onnxruntime": {"runtime"}, "distributed": {"cluster"}, "textual": {"tui"}}
@@ -45,8 +49,16 @@ def test_imports_go_one_way():
         assert package in OWNERS.get(top, {package}), file
         assert top != "tui" or package == "tui" or file == ROOT / "stress/cli/main.py", file
         assert top != "pickle", file
-        if top == "stress" and rest and rest[0] in MAY_IMPORT and file.name != "__main__.py":
-            assert rest[0] in {package, *MAY_IMPORT.get(package, ())}, file
+        if top == "stress" and rest and package in MAY_IMPORT:
+            assert rest[0] in {package, "schema", "system", *MAY_IMPORT[package]}, file
+
+
+def test_findings_are_made_in_verdict_and_reports_neither_print_nor_serve():
+    for file in ROOT.glob("stress/**/*.py"):
+        calls = [n.func for n in ast.walk(ast.parse(file.read_bytes())) if isinstance(n, ast.Call)]
+        called = {getattr(function, "id", None) for function in calls}
+        assert file.parent.name == "verdict" or not called & {"Finding", "Report"}, file
+        assert file.parent.name != "report" or not called & {"print", "Console", "open"}, file
 
 
 def test_a_headless_parent_loads_no_runtime_dashboard_or_dask(tmp_path):

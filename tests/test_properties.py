@@ -2,7 +2,6 @@
 
 import math
 from array import array
-from contextlib import suppress
 from fractions import Fraction
 
 import numpy as np
@@ -11,18 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays, from_dtype
 
-from stress import units
-from stress.cli.options import OPTIONS, TAKE_PATHS
-from stress.engine.tally import fold
-from stress.errors import InputError
-from stress.facts import TensorSpec
-from stress.histogram import merged
-from stress.plan import Scaling, Tolerance
-from stress.tensors.compare import Band, difference
+from stress.engine.meter import fold
+from stress.planning.options import OPTIONS, TAKE_PATHS
+from stress.schema import units
+from stress.schema.errors import InputError
+from stress.schema.facts import TensorSpec
+from stress.schema.histogram import merged
+from stress.schema.plan import Scaling, Tolerance
 from stress.tensors.conform import converted
+from stress.tensors.differences import Band, difference
 from stress.tensors.poison import poison_for
 from stress.tensors.quantize import dequantize, quantize
-from stress.tensors.types import ELEMENT_TYPES, from_raw, raw_size, to_raw
+from stress.tensors.types import ELEMENT_TYPES, from_raw, raw_size, to_raw, widened
 from stress.verdict.causes import round_up
 
 NUMERIC = [name for name in ELEMENT_TYPES if name not in ("string", "bool")]
@@ -75,17 +74,41 @@ def test_a_tolerance_is_two_sided_and_nan_equals_no_number(pair, tolerance):
 )
 def test_the_fast_band_never_accepts_what_the_full_check_rejects(expected, tolerance, steps):
     band = Band(expected, tolerance)
+    if (np.abs(expected) < 1e30).all():
+        assert band.holds(expected)
     with np.errstate(all="ignore"):
         for edge in (band.low, band.high):
             actual = edge + steps * np.spacing(edge)
             assert not band.holds(actual) or difference("y", expected, actual, tolerance) is None
 
 
+@given(arrays("float32", 3, elements=st.floats(-1e3, 1e3, width=32)), st.sampled_from([-1, 1]))
+def test_the_fast_band_accepts_what_is_well_inside_the_tolerance(expected, side):
+    band, slack = Band(expected, Tolerance(0.5, 0.25)), 0.5 + np.abs(expected) / 4
+    assert band.holds(expected + side * 0.99 * slack)
+    assert not band.holds(expected + side * 1.01 * slack)
+
+
 @given(raw_tensors())
 def test_poison_differs_in_every_element(tensor):
     expected = from_raw(tensor[1], tensor[0], (2, 4))
-    if ELEMENT_TYPES[tensor[0]].bits >= 8:
-        assert difference("y", expected, poison_for(expected), None).differing == 8
+    poison = from_raw(to_raw(poison_for(expected)), tensor[0], (2, 4))
+    assert difference("y", expected, poison, None).differing == 8
+
+
+@pytest.mark.parametrize(
+    ("dtype", "raw", "values"),
+    [
+        ("int4", b"\xf1\x08", [1, -1, -8]),
+        ("uint4", b"\xf1\x08", [1, 15, 8]),
+        ("int2", b"\x39", [1, -2, -1, 0]),
+        ("uint2", b"\x39", [1, 2, 3, 0]),
+        ("float4_e2m1fn", b"\xf1", [0.5, -6]),
+    ],
+)
+def test_types_narrower_than_a_byte_are_packed_from_the_low_bits_up(dtype, raw, values):
+    unpacked = from_raw(raw, dtype, (len(values),))
+    assert (widened(unpacked).tolist(), to_raw(unpacked)) == (values, raw)
 
 
 @pytest.mark.parametrize(
@@ -161,11 +184,23 @@ def test_quantization_follows_its_rule(value, scale, dtype):
 
 @given(PLAIN.flatmap(lambda dtype: from_dtype(np.dtype(dtype))), PLAIN)
 def test_a_conversion_changes_no_integer_and_never_overflows(value, dtype):
-    with suppress(InputError):
-        (result,) = converted(np.array([value]), TensorSpec("x", dtype, None)).tolist()
-        if "int" in dtype or isinstance(value, np.integer):
-            assert result == value.item()
-        assert math.isfinite(result) == math.isfinite(value)
+    number = value.item()
+    with np.errstate(all="ignore"):
+        if "int" in dtype:
+            limits = np.iinfo(dtype)
+            fits = math.isfinite(number) and number % 1 == 0 and limits.min <= number <= limits.max
+            wanted = int(number) if fits else None
+        else:
+            wanted = value.astype(dtype).item()
+            overflows = math.isfinite(number) and not math.isfinite(wanted)
+            fits = wanted == number if isinstance(number, int) else not overflows
+    if fits:
+        np.testing.assert_equal(
+            converted(np.array([value]), TensorSpec("x", dtype, None)).item(), wanted
+        )
+    else:
+        with pytest.raises(InputError):
+            converted(np.array([value]), TensorSpec("x", dtype, None))
 
 
 @given(st.lists(st.lists(st.integers(200, 10**11), min_size=1), min_size=1))

@@ -18,7 +18,7 @@ from builders import doubler
 from conftest import ROOT, wait_until_measuring
 from prometheus_client.parser import text_string_to_metric_families
 
-from stress.report.stored import report_schema
+from stress.storage.formats import report_schema
 
 SCHEMA = json.loads((ROOT / "docs/report.schema.json").read_text())
 STORED = ROOT / "tests/stored"

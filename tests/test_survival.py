@@ -6,12 +6,16 @@ import pty
 import resource
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 from builders import doubler, write_model
 from conftest import wait_for, wait_until_measuring
+
+from stress.schema.plan import ModelPlan, Plan
+from stress.supervisor.run import Supervisor
 
 
 def engines(process):
@@ -132,13 +136,16 @@ def test_stopping_while_loading_is_never_a_pass(cli, fault):
     assert cli.finish(process).code == 128 + signal.SIGTERM
 
 
-def test_a_second_signal_does_not_wait_for_a_slow_call(cli, fault):
-    process = cli.start(*fault("stall", size=600_000_000, at=70), "-d", "forever", "--rate", 100)
-    wait_until_measuring(process)
-    for _ in range(2):
-        time.sleep(0.7)
-        process.send_signal(signal.SIGINT)
-    assert cli.finish(process).report["verdict"] in ("interrupted", "fail")
+def test_a_second_signal_ends_the_engines_at_once(tmp_path):
+    run = Supervisor(Plan((ModelPlan("m", str(doubler(tmp_path))),)), None)
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(run.run)
+        wait_for(lambda: run.snapshot().report.models[0].inferences)
+        run.stop(signal.SIGINT)
+        run.stop(signal.SIGINT)
+    # One signal would have been this run's normal end, and the engine would have exited by itself.
+    assert (result.result().verdict, result.result().exit_code) == ("interrupted", 130)
+    assert run.engines.processes[0].process.returncode == -signal.SIGKILL
 
 
 def test_a_killed_parent_takes_its_engine_along_and_leaves_no_pass(cli, fault):

@@ -4,9 +4,9 @@ import random
 import pytest
 from builders import doubler
 
-from stress.plan import ModelPlan, Plan
-from stress.results import Usage
-from stress.units import MB
+from stress.schema.plan import ModelPlan, Plan
+from stress.schema.report import Usage
+from stress.schema.units import MB
 from stress.verdict.trends import Pace, growth, slowdown
 
 PLAN = Plan((ModelPlan("m", "m.onnx"),))

@@ -12,7 +12,7 @@ from textual.containers import VerticalScroll
 from textual.widgets import Footer, Static
 
 from stress.report.terminal import text
-from stress.results import Finding, Run
+from stress.schema.report import Finding, Run
 from tui import pages, views
 from tui.widgets import Lines, Rows
 

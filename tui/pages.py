@@ -4,8 +4,8 @@ from rich.console import Group, RenderableType
 
 from stress.report import words
 from stress.report.terminal import labelled, table, text
-from stress.results import Finding, ModelReport, Report
-from stress.units import show_ms
+from stress.schema.report import Finding, ModelReport, Report
+from stress.schema.units import show_ms
 
 HELP = (
     ("↑ ↓ j k", "select a model or a finding; also Page Up, Page Down, Home and End"),
@@ -20,7 +20,7 @@ HELP = (
     ("", ""),
     ("figures", "Per second is the last second's; p50, p99 and max are the whole run's."),
     ("pauses", "Paused time counts toward neither throughput, duration nor a hang."),
-    ("causes", "A mismatch's cause is settled when the load ends, in the summary."),
+    ("causes", "A mismatch's cause is settled when the workers end, in the summary."),
 )
 
 

@@ -6,9 +6,9 @@ from operator import itemgetter
 
 from rich.text import Text
 
-from stress.histogram import Histogram
 from stress.report import charts
-from stress.units import show_ms
+from stress.schema.histogram import Histogram
+from stress.schema.units import show_ms
 
 Line = tuple[str, Sequence[tuple[float, float]]]  # a style, and its points
 BLOCKS = " ▁▂▃▄▅▆▇█"

@@ -8,8 +8,8 @@ from rich.text import Text
 from stress.report import words
 from stress.report.summary import finding_line
 from stress.report.terminal import STYLES, text
-from stress.results import Finding, ModelReport, Point, Report, Snapshot, Usage
-from stress.units import counted, figure, show_bytes, show_clock, show_ms
+from stress.schema.report import Finding, ModelReport, Point, Report, Snapshot, Usage
+from stress.schema.units import counted, figure, show_bytes, show_clock, show_ms
 from tui import plots
 
 MINUTE_S = 60

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from stress.cli import values
+from stress.cli.console import show
 from stress.cli.parser import Parser, checked
-from stress.facts import largest
-from stress.plan import Tolerance, safe_file_name
+from stress.planning import values
 from stress.report import words
-from stress.report.stored import read_stored
-from stress.report.terminal import labelled, show, table, text
-from stress.results import ModelReport, Report
-from stress.tensors.baselines import saved_differences
-from stress.units import parse_number
+from stress.report.terminal import labelled, table, text
+from stress.schema.facts import largest
+from stress.schema.plan import Tolerance, safe_file_name
+from stress.schema.report import ModelReport, Report
+from stress.schema.units import parse_number
+from stress.storage.baselines import saved_differences
+from stress.storage.formats import read_stored
 from stress.verdict import changes
 from stress.verdict.causes import tolerance_flags
 from stress.verdict.changes import Change

@@ -1,4 +1,4 @@
-"""Carry a run to its reports, whatever signals arrive, while something else shows it."""
+"""Carry a job to its end, whatever signals arrive, while something else shows it."""
 
 import os
 import signal
@@ -6,89 +6,66 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
+from typing import Any
 
-from stress.errors import InputError
-from stress.plan import Plan
-from stress.results import Report, Run
-from stress.supervisor.folder import RunFolder
-from stress.supervisor.run import Supervisor
+from stress.api import Job
+from stress.schema.plan import Plan
+from stress.schema.report import Report
+from stress.storage.folder import RunFolder
 
-Viewer = Callable[[Run, Future[Report]], None]
+Viewer = Callable[[Job], None]
 SAME_SIGNAL_S = 0.05  # `timeout` and shells signal a process and then its whole group
 LOST_TERMINAL_S = 2.0
+HANGUP = getattr(signal, "SIGHUP", None)
 
 
-def execute(
-    run: Run, folder: RunFolder | None, view: Viewer | None = None, more_to_come: bool = False
-) -> Report:
-    result: Future[Report] = Future()
+def execute(job: Job, view: Viewer | None = None, more_to_come: bool = False) -> Report:
+    handlers_before = stop_on_signals(job)
+    job.start()
+    if view:
+        watch(job, view)
+    job.wait()
+    # After the last job ours stay, so that a late signal cannot take the verdict along.
+    for number, handler in handlers_before.items() if more_to_come else ():
+        signal.signal(number, handler)
+    return job.report()
+
+
+def stop_on_signals(job: Job) -> dict[int, Any]:
+    """Returns the handlers that were there before."""
     received: dict[int, float] = {}
-    hangup = getattr(signal, "SIGHUP", None)
-    viewed = threading.Event()
 
     def on_signal(number: int, _: object) -> None:
         last, received[number] = received.get(number), time.monotonic()
-        if last is None or (number != hangup and received[number] - last > SAME_SIGNAL_S):
-            run.stop(number)
+        if last is None or (number != HANGUP and received[number] - last > SAME_SIGNAL_S):
+            job.run.stop(number)
 
-    def work() -> None:
-        try:
-            report = run.run()
-            report = write_reports(folder, report) if folder else report
-        except BaseException as error:
-            result.set_exception(error)
-            return
-        result.set_result(report)
-        if view and not viewed.wait(LOST_TERMINAL_S) and not os.isatty(1):
-            os._exit(report.exit_code)  # a dashboard can wait for ever on a terminal that is gone
+    numbers = [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGBREAK", None)]
+    if HANGUP and signal.getsignal(HANGUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(HANGUP)
+    return {number: signal.signal(number, on_signal) for number in numbers if number}
 
-    before = {}
-    for name in ("SIGINT", "SIGTERM", "SIGBREAK", "SIGHUP"):
-        number = getattr(signal, name, None)
-        if number and (number != hangup or signal.getsignal(number) != signal.SIG_IGN):  # nohup
-            before[number] = signal.signal(number, on_signal)
-    threading.Thread(target=work, daemon=True).start()
+
+def watch(job: Job, view: Viewer) -> None:
+    viewed = threading.Event()
+
+    def leave_if_stranded() -> None:
+        """A dashboard can wait for ever on a terminal that is gone."""
+        if not job.result.exception() and not viewed.wait(LOST_TERMINAL_S) and not os.isatty(1):
+            os._exit(job.result.result().exit_code)
+
+    threading.Thread(target=leave_if_stranded, daemon=True).start()
     try:
-        if view:
-            view(run, result)
+        view(job)
     except Exception:  # a fault in showing a soak must not end it
         traceback.print_exc()
     viewed.set()
-    while not wait(result, 0.2):  # on Windows, only a timed wait lets signals in
-        pass
-    # After the last run they stay, so that a late signal cannot take the verdict along.
-    for number, handler in before.items() if more_to_come else ():
-        signal.signal(number, handler)
-    report = result.result()
-    if report.verdict == "error" and not any(model.inferences for model in report.models):
-        raise InputError(report.reason)
-    return report
 
 
 def run_quietly(plan: Plan, out: str | None) -> Report:
-    folder = RunFolder(out)
-    return execute(Supervisor(plan, folder), folder)
+    return execute(Job(plan, RunFolder(out)))
 
 
 def describe(plan: Plan) -> Report:
     """Load the models on the CPU and choose their samples, with no run and no folder."""
-    return execute(Supervisor(plan.choosing_only(), None), None, more_to_come=True)
-
-
-def wait(result: Future[Report], seconds: float) -> bool:
-    try:
-        result.exception(seconds)
-    except TimeoutError:
-        return False
-    return True
-
-
-def write_reports(folder: RunFolder, report: Report) -> Report:
-    from stress.report.html import to_html
-    from stress.report.junit import to_junit
-    from stress.report.stored import to_json
-
-    return folder.finish(
-        report, {"report.json": to_json, "junit.xml": to_junit, "report.html": to_html}
-    )
+    return execute(Job(plan.choosing_only(), None), more_to_come=True)

@@ -1,24 +1,23 @@
 """Show a run as lines fit for a log file."""
 
 import time
-from concurrent.futures import Future
 
-from stress.cli.execute import wait
-from stress.results import Report, Run
+from stress.api import Job
 
 LOOK_S = 1.0
 FINDINGS_SHOWN = 100
 
 
-def print_progress(run: Run, result: Future[Report]) -> None:
+def print_progress(job: Job) -> None:
     """A line every five seconds at first, then every minute, and each new finding at once."""
     shown: set[object] = set()
     next_line = 2.0
-    while not wait(result, LOOK_S):
+    while not job.is_over(LOOK_S):
+        from stress.cli.console import show
         from stress.report.summary import finding_line, progress_line
-        from stress.report.terminal import show, text
+        from stress.report.terminal import text
 
-        snapshot = run.snapshot()
+        snapshot = job.run.snapshot()
         report = snapshot.report
         for finding in report.findings:
             detail = finding.failure.text if finding.failure else ""

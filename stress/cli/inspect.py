@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from stress.cli.console import show
 from stress.cli.execute import describe
-from stress.cli.options import GROUPS
 from stress.cli.parser import Parser
-from stress.cli.planning import build_plan
+from stress.planning.build import build_plan
+from stress.planning.options import GROUPS
 from stress.report import words
 from stress.report.summary import verdict
-from stress.report.terminal import labelled, show, text
-from stress.units import counted, show_bytes
+from stress.report.terminal import labelled, text
+from stress.schema.units import counted, show_bytes
 
 ALSO = (
     "reference",

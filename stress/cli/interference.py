@@ -3,26 +3,25 @@
 import itertools
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from stress.cli.execute import execute, wait
-from stress.cli.options import GROUPS
+from stress.api import Job
+from stress.cli.console import show
+from stress.cli.execute import execute
 from stress.cli.parser import Parser, checked
-from stress.cli.planning import build_plan
-from stress.errors import InputError, accessing
-from stress.machine import cpu_budget
-from stress.plan import Plan, Step, one_by_one
-from stress.report.interference import Measured, matrix, show_interference
+from stress.planning.build import build_plan
+from stress.planning.options import GROUPS
+from stress.report.interference import Interference, matrix, show_interference
 from stress.report.summary import verdict
-from stress.report.terminal import show
-from stress.results import Report, Run
-from stress.supervisor.folder import RunFolder, new_folder
-from stress.supervisor.run import Supervisor
-from stress.units import parse_seconds
+from stress.schema.errors import InputError, accessing
+from stress.schema.plan import Plan, Stage, one_by_one
+from stress.schema.report import Report
+from stress.schema.units import parse_seconds
+from stress.storage.folder import RunFolder, new_folder
+from stress.system.limits import cpu_budget
 
 DESCRIPTION = """\
 Run each model alone, in pairs and all together, and show the slowdowns as a matrix.
@@ -30,7 +29,7 @@ Then try other thread settings with all of them running. Every output is checked
 OPTIONS = [option.key for group in ("inputs", "runtime") for option in GROUPS[group]]
 OPTIONS += ["atol", "rtol", "workers", "isolate", "timeout", "load_timeout"]
 ROUNDS = 3
-SHORTEST_LEG_S = 0.1
+SHORTEST_STAGE_S = 0.1
 MATRIX_SHARE = 0.5  # of the budget
 
 
@@ -58,18 +57,18 @@ def main(arguments: Sequence[str]) -> int:
         raise InputError("interference needs two models or more. A file may be named twice.")
     sizes = dict.fromkeys((1, 2, len(everyone)))
     groups = [group for size in sizes for group in itertools.combinations(everyone, size)]
-    leg_s = args.duration * MATRIX_SHARE / (ROUNDS * len(groups))
-    if leg_s < SHORTEST_LEG_S:
-        needed = args.duration * SHORTEST_LEG_S / leg_s
+    stage_s = args.duration * MATRIX_SHARE / (ROUNDS * len(groups))
+    if stage_s < SHORTEST_STAGE_S:
+        needed = args.duration * SHORTEST_STAGE_S / stage_s
         raise InputError(
             f"{len(groups)} combinations need more time. Give --duration {needed + 1:.0f}s."
         )
     root = Path(args.out) if args.out else new_folder()
     share = max(1, cpu_budget() // plan.threads_at_once)
     used = {share if model.intra_threads is None else model.intra_threads for model in plan.models}
-    first = measure(plan, groups * ROUNDS, leg_s, root / "matrix")
+    first = measure(plan, groups * ROUNDS, stage_s, root / "matrix")
     reports = {used.pop() if len(used) == 1 else None: first}
-    overhead_s = time.monotonic() - started - leg_s * ROUNDS * len(groups)
+    overhead_s = time.monotonic() - started - stage_s * ROUNDS * len(groups)
     others = [
         threads for threads in dict.fromkeys((1, share, cpu_budget(), 0)) if threads not in reports
     ]
@@ -78,17 +77,19 @@ def main(arguments: Sequence[str]) -> int:
         left_s = (args.duration - (time.monotonic() - started)) / (len(others) - position)
         if last.verdict != "pass" or left_s <= 0:
             break
-        leg_s = max(SHORTEST_LEG_S, (left_s - overhead_s) / ROUNDS)
+        stage_s = max(SHORTEST_STAGE_S, (left_s - overhead_s) / ROUNDS)
         retuned = replace(
             plan, models=tuple(replace(m, intra_threads=threads) for m in plan.models)
         )
         last = reports[threads] = measure(
-            retuned, [everyone] * ROUNDS, leg_s, root / f"threads-{threads}"
+            retuned, [everyone] * ROUNDS, stage_s, root / f"threads-{threads}"
         )
     if last.verdict != "pass":
         show(*verdict(last))
         return last.exit_code
-    measured: Measured = matrix(reports, [threads for threads in others if threads not in reports])
+    measured: Interference = matrix(
+        reports, [threads for threads in others if threads not in reports]
+    )
     with accessing(root):
         (root / "interference.json").write_bytes(msgspec.json.format(msgspec.json.encode(measured)))
     show(
@@ -106,18 +107,19 @@ def flat_out(plan: Plan) -> Plan:
     return replace(plan, models=models, schedule="concurrent", count=None, save_samples=None)
 
 
-def measure(plan: Plan, groups: list[tuple[int, ...]], leg_s: float, out: Path) -> Report:
+def measure(plan: Plan, groups: list[tuple[int, ...]], stage_s: float, out: Path) -> Report:
     everyone = tuple(range(len(plan.models)))
     script = one_by_one(("choose",), everyone) + one_by_one(("load", "start"), everyone)
-    script += tuple(Step("run", group) for group in groups)
+    script += tuple(Stage("run", group) for group in groups)
     script += one_by_one(("explain",), everyone) + one_by_one(("stop", "unload"), everyone)
 
-    def print_progress(run: Run, result: Future[Report]) -> None:
-        while not wait(result, 3):
+    def print_progress(job: Job) -> None:
+        while not job.is_over(3):
             show(
-                f"{out.name}: {len(run.snapshot().report.legs)} of {len(groups)} trials", error=True
+                f"{out.name}: {len(job.run.snapshot().report.legs)} of {len(groups)} measurements",
+                error=True,
             )
 
     folder = RunFolder(str(out))
-    scripted = replace(plan, script=script, duration_s=leg_s, fail_fast=True, warmup=1)
-    return execute(Supervisor(scripted, folder), folder, print_progress, more_to_come=True)
+    scripted = replace(plan, script=script, duration_s=stage_s, fail_fast=True, warmup=1)
+    return execute(Job(scripted, folder), print_progress, more_to_come=True)

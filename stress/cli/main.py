@@ -5,21 +5,24 @@ import importlib
 import os
 import signal
 import sys
-from concurrent.futures import Future
 from difflib import get_close_matches
+from typing import TYPE_CHECKING
 
-from stress.errors import InputError
-from stress.results import Report, Run
+from stress.schema.errors import InputError
 
-# Each is a module here with a `main`. They load on demand, so that a run starts quickly.
-COMMANDS = ("inspect", "replay", "compare", "interference", "perf", "mldev")
+if TYPE_CHECKING:
+    from stress.api import Job
+
+# Each command's module has a `main`. They are imported on demand, so that a run starts quickly.
+COMMANDS = {name: name for name in ("inspect", "replay", "compare", "interference")}
+COMMANDS |= {"perf": "compat.perf", "mldev": "compat.mldev"}
 
 
 def main() -> int:
     try:
         return dispatch(sys.argv[1:])
     except InputError as error:
-        from stress.report.terminal import show
+        from stress.cli.console import show
 
         show(f"modelstress: {error}", error=True)
         return 2
@@ -30,7 +33,7 @@ def main() -> int:
 def dispatch(arguments: list[str]) -> int:
     command, rest = "".join(arguments[:1]), arguments[1:]
     if command in COMMANDS:
-        run_command = importlib.import_module(f"stress.cli.{command}").main
+        run_command = importlib.import_module(f"stress.cli.{COMMANDS[command]}").main
         return int(run_command(rest, dashboard) if command == "replay" else run_command(rest))
     if command.isalpha() and not os.path.exists(command):
         for meant in get_close_matches(command, ("demo", *COMMANDS), n=1):
@@ -41,10 +44,10 @@ def dispatch(arguments: list[str]) -> int:
     return demo(rest, dashboard) if command == "demo" else run_models(arguments, dashboard)
 
 
-def dashboard(run: Run, result: Future[Report]) -> None:
+def dashboard(job: "Job") -> None:
     from stress.cli.headless import print_progress
     from tui.app import Dashboard
 
     gc.freeze()  # a collection that walks all of Textual's modules would hold up a key
-    Dashboard(run, result.done).run()
-    print_progress(run, result)  # if the dashboard broke, the run goes on without it
+    Dashboard(job.run, job.is_over).run()
+    print_progress(job)  # if the dashboard broke, the run goes on without it

@@ -5,10 +5,8 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
-from stress.cli.options import GROUPS, Option
-from stress.errors import InputError, suggest
-
-Flag = tuple[Option, str]
+from stress.planning.options import GROUPS, Option
+from stress.schema.errors import InputError, suggest
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,23 +1,23 @@
 """`modelstress replay`: run a saved failure again. A bundle is data, and names no code to load."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import asdict, replace
 
-from stress.cli import values
+from stress.cli.console import show
 from stress.cli.execute import Viewer
 from stress.cli.parser import Parser
-from stress.cli.planning import Draft, layered, sort_flags
 from stress.cli.run import add_output_options, run_plan
-from stress.errors import InputError
-from stress.plan import ModelPlan, Plan, Replay, TensorFile
-from stress.report.stored import read_stored
-from stress.report.terminal import show
-from stress.results import Bundle
-from stress.supervisor.sensors import describe_machine
+from stress.planning import values
+from stress.planning.build import Draft, layered, sort_flags
+from stress.runtime.installed import installed_version, may_name_a_file
+from stress.schema.errors import InputError
+from stress.schema.plan import ModelPlan, Plan, Replay, TensorFile
+from stress.schema.report import Bundle
+from stress.storage.formats import read_stored
+from stress.system.sensors import describe_machine
 from stress.verdict.failures import when
 
 DESCRIPTION = """\
@@ -31,10 +31,6 @@ CHANGE_BITS = ("provider", "provider_options", "device_id", "session_config", "i
 LONGEST_S = 60.0
 EXTRA_CALLS = 1000
 MOST_WORKERS = 64
-# Some of the runtime's settings name a library to load or a file to write.
-NAMES_A_FILE = re.compile(
-    r"path|lib|dir|file|cache|config|dump|profil|backend|context", re.IGNORECASE
-)
 
 
 def main(arguments: Sequence[str], dashboard: Viewer) -> int:
@@ -66,7 +62,7 @@ def main(arguments: Sequence[str], dashboard: Viewer) -> int:
     plan = Plan(
         (model,),
         warmup=then.warmup,
-        compare=then.compare,
+        compare=then.checks_outputs,
         seed=then.seed,
         shmsize=then.shmsize,
         timeout_s=then.timeout_s,
@@ -112,8 +108,8 @@ def model_of(bundle: Bundle, folder: Path, given: str | None) -> ModelPlan:
         ) from None
     inputs, expected = folder / "inputs.npz", folder / "expected.npz"
     needed = {inputs: bundle.failure.sample is not None, expected: bool(bundle.failure.differences)}
-    for file in (file for file, is_needed in needed.items() if is_needed and not file.is_file()):
-        raise InputError(f"{file}: missing from the bundle. Copy the whole folder again.")
+    if missing := [file for file, is_needed in needed.items() if is_needed and not file.is_file()]:
+        raise InputError(f"{missing[0]}: missing from the bundle. Copy the whole folder again.")
     has_reference = expected.is_file() and holds_here(bundle)
     was_reference = bundle.failure.kind == "reference"
     tolerance = then.reference_tolerance
@@ -147,24 +143,13 @@ def holds_here(bundle: Bundle) -> bool:
     if bundle.failure.kind == "reference":
         return True
     same_cpu = describe_machine().cpu == bundle.environment.cpu
-    same_runtime = installed_runtime() == bundle.environment.versions.get("onnxruntime")
+    same_runtime = installed_version() == bundle.environment.versions.get("onnxruntime")
     trusted = bundle.cause not in ("core", "nondeterministic")
     return bundle.failure.kind == "mismatch" and trusted and same_cpu and same_runtime
 
 
-def installed_runtime() -> str | None:
-    from importlib.metadata import distributions
-
-    found = (d for d in distributions() if re.fullmatch(r"onnxruntime(-[a-z]+)?", d.name or ""))
-    return next((distribution.version for distribution in found), None)
-
-
 def harmless(settings: dict[str, str], flag: str) -> dict[str, str]:
-    kept = {
-        key: value
-        for key, value in settings.items()
-        if re.fullmatch(r"[\w+-]*", value) and not NAMES_A_FILE.search(key)
-    }
+    kept = {key: value for key, value in settings.items() if not may_name_a_file(key, value)}
     for key in settings.keys() - kept.keys():
         show(f"Left out {key}, which may name a file. If you trust it, give it with {flag}.")
     return kept

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 
 import sample_models
 from stress import __version__
+from stress.api import Job
 from stress.cli.execute import Viewer, execute
 from stress.cli.headless import print_progress
 from stress.cli.parser import Parser, checked
-from stress.cli.planning import build_plan
-from stress.errors import InputError
-from stress.plan import Plan
-from stress.results import Run
-from stress.supervisor.folder import RunFolder
-from stress.supervisor.run import Supervisor
-from stress.units import parse_whole
+from stress.planning.build import build_plan
+from stress.schema.errors import InputError
+from stress.schema.plan import Plan
+from stress.schema.units import parse_whole
+from stress.storage.folder import RunFolder
 
 DESCRIPTION = """\
 Run ONNX models together, check every output, and explain what fails.
@@ -104,32 +103,28 @@ def run_plan(plan: Plan, args: argparse.Namespace, dashboard: Viewer) -> int:
     live, tls = is_live(args), (args.tls_ca_file, args.tls_cert, args.tls_key)
     if any(tls) and not args.cluster:
         raise InputError("the --tls options belong to a cluster. Add --cluster ADDRESS.")
-    runs: list[Run] = []
-    if args.metrics:
-        from stress.report.metrics import serve_metrics
+    job: Job | None = None
+    if args.metrics:  # first, so that a port that is taken leaves no run folder behind
+        from stress.cli.metrics_server import serve_metrics
 
         host, port = args.metrics
-        serve_metrics(host, port, lambda: runs[0].snapshot() if runs else None)
+        serve_metrics(host, port, lambda: job.run.snapshot() if job else None)
+    cluster = None
     if args.cluster:
         from stress.cluster.connect import connect
-        from stress.cluster.controller import Controller
 
         cluster = connect(plan, args.cluster, *tls)
-        folder = RunFolder(args.out)
-        runs.append(Controller(plan, folder, cluster))
-    else:
-        folder = RunFolder(args.out)
-        runs.append(Supervisor(plan, folder, print_log if plan.verbose and not live else None))
-    report = execute(runs[0], folder, dashboard if live else print_progress)
+    job = Job(plan, RunFolder(args.out), cluster, print_log if plan.verbose and not live else None)
+    report = execute(job, dashboard if live else print_progress)
 
+    from stress.cli.console import show
     from stress.report.summary import summary
-    from stress.report.terminal import show
 
     show(*summary(report))
     return report.exit_code
 
 
 def print_log(line: str) -> None:
-    from stress.report.terminal import show
+    from stress.cli.console import show
 
     show(line, error=True)

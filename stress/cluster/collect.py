@@ -7,11 +7,11 @@ from pathlib import Path, PurePosixPath
 import msgspec
 from msgspec.structs import replace
 
-from stress.plan import Plan, safe_file_name
-from stress.results import Bundle, ModelReport, Report
-from stress.supervisor.bundles import copy_model
-from stress.supervisor.folder import RunFolder
-from stress.tensors.baselines import saved_differences
+from stress.schema.plan import Plan, safe_file_name
+from stress.schema.report import Bundle, ModelReport, Report
+from stress.storage.baselines import saved_differences
+from stress.storage.bundles import write_bundle
+from stress.storage.folder import RunFolder
 
 HOSTS_WITH_BUNDLES = 32
 
@@ -39,11 +39,11 @@ class Collector:
                 model.session
                 and (key := (model.name, model.session.baseline_sha256)) not in self.baselines
             ):
-                place = f"baselines/{safe_file_name(f'{model.name}@{host}')}"
-                self.baselines[key] = self.folder.path / place
+                target = f"baselines/{safe_file_name(f'{model.name}@{host}')}"
+                self.baselines[key] = self.folder.path / target
                 for parts, content in contents.items():
                     if parts[:2] == ("baselines", wanted.folder_name):
-                        self.folder.write(f"{place}/{safe_file_name(parts[-1])}", content)
+                        self.folder.write(f"{target}/{safe_file_name(parts[-1])}", content)
         failures = {parts: content for parts, content in contents.items() if parts[0] == "failures"}
         self.with_bundles += bool(failures)
         keep = self.with_bundles <= HOSTS_WITH_BUNDLES
@@ -53,10 +53,11 @@ class Collector:
             return f"failures/{name}" if bundle and keep else None
 
         for parts, content in failures.items() if keep else ():
-            place = str(moved(parts[1]))
+            target = str(moved(parts[1]))
             if parts[-1] == "failure.json":
-                content = self.rehomed(content, place, described)
-            self.folder.write(f"{place}/{safe_file_name(parts[-1])}", content)
+                self.write_bundle(msgspec.json.decode(content, type=Bundle), target, described)
+            else:
+                self.folder.write(f"{target}/{safe_file_name(parts[-1])}", content)
         findings = tuple(
             replace(f, failure=replace(f.failure, bundle=moved(f.failure.bundle)))
             if f.failure
@@ -65,14 +66,11 @@ class Collector:
         )
         return replace(report, findings=findings)
 
-    def rehomed(self, content: bytes, place: str, described: tuple[ModelReport, ...]) -> bytes:
+    def write_bundle(self, bundle: Bundle, target: str, described: tuple[ModelReport, ...]) -> None:
         """The host's own copies of the files are gone, so the bundle must name ours."""
-        bundle = msgspec.json.decode(content, type=Bundle)
         info = next(model.info for model in described if model.name == bundle.model)
-        copy = copy_model(Path(self.models[bundle.model].path), info, self.folder.path / place)
-        failure = replace(bundle.failure, bundle=place)
-        bundle = replace(bundle, plan=self.plan, model_file=copy, failure=failure)
-        return msgspec.json.format(msgspec.json.encode(bundle))
+        failure = replace(bundle.failure, bundle=target)
+        write_bundle(self.folder, replace(bundle, plan=self.plan, failure=failure), info)
 
     def disagreement(self, one: ModelReport, other: ModelReport) -> str | None:
         assert one.session and other.session and one.samples

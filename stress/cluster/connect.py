@@ -6,8 +6,8 @@ import warnings
 from typing import Any, NamedTuple
 
 from stress.cluster.host import Identity, identify
-from stress.errors import InputError
-from stress.plan import Plan
+from stress.schema.errors import InputError
+from stress.schema.plan import Plan
 
 CONNECT_S = 4
 ANSWER_S = 20

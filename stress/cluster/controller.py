@@ -16,17 +16,18 @@ import msgspec
 from msgspec.structs import replace
 
 from stress.cluster import host
-from stress.cluster.cargo import choosing_plan, pack_cargo
 from stress.cluster.collect import Collector
 from stress.cluster.connect import Cluster
-from stress.cluster.fleet import Fleet
-from stress.plan import Plan
-from stress.results import Finding, Report, Snapshot
-from stress.supervisor.engines import LONGEST_TICK_S
-from stress.supervisor.folder import RunFolder
+from stress.cluster.payload import choosing_plan, pack_payload
+from stress.cluster.state import ClusterState
+from stress.schema.incidents import SharedMachine, UncomparedHosts
+from stress.schema.plan import Plan
+from stress.schema.report import Report, Snapshot
+from stress.schema.units import MB
+from stress.storage.folder import RunFolder
+from stress.supervisor.clock import LONGEST_TICK_S
 from stress.supervisor.run import Supervisor
-from stress.supervisor.sensors import describe_machine
-from stress.units import MB
+from stress.system.sensors import describe_machine
 
 CHUNK = 16 * MB
 CHUNK_TIMEOUT_S = 600
@@ -41,7 +42,7 @@ class Controller:
     def __init__(self, plan: Plan, folder: RunFolder, cluster: Cluster) -> None:
         self.plan, self.folder, self.cluster, self.client = plan, folder, cluster, cluster.client
         self.hosts = {each.identity.name: each for each in cluster.hosts}
-        self.fleet = Fleet(plan, list(self.hosts), describe_machine(), str(folder.path))
+        self.state = ClusterState(plan, list(self.hosts), describe_machine(), str(folder.path))
         self.collector = Collector(plan, folder)
         self.run_id = f"modelstress-{uuid.uuid4().hex}"
         self.period_s = max(1.0, len(self.hosts) / HOSTS_PER_SECOND)
@@ -53,8 +54,9 @@ class Controller:
         self.choosing: Supervisor | None = None
         self.nudge, self.over = threading.Event(), False
         self.began = time.monotonic()
-        self.fleet.own_findings += shared_machines(cluster)
-        self.latest = self.fleet.snapshot(0.0, self.collector.disagreement)
+        for incident in shared_machines(cluster):
+            self.state.add_incident(incident)
+        self.latest = self.state.snapshot(0.0, self.collector.disagreement)
 
     @property
     def t(self) -> float:
@@ -87,66 +89,57 @@ class Controller:
             self.over = True
             with suppress(Exception):
                 self.client.close(timeout=3)
-        ending, members = self.fleet.ending, self.fleet.members.values()
-        ending.over = self.collector.final = True
-        ending.signal = next(iter(self.user_signals), None)
-        ending.cut_short = not all(
-            m.finished and m.latest and m.latest.report.verdict == "pass" for m in members
-        )
+        self.state.end(next(iter(self.user_signals), None))
+        self.collector.final = True
         self.publish()
         if unsettled := self.collector.unsettled:
-            message = (
-                f"the hosts' baselines for {', '.join(unsettled)} are too large to compare by value"
-            )
-            self.fleet.own_findings.append(Finding("weak-check", "warn", None, message))
+            self.state.add_incident(UncomparedHosts(tuple(sorted(unsettled))))
             self.publish()
         return self.latest.report
 
     def prepare(self) -> Plan | None:
         """Choose the samples here, and send every file to every host."""
         with tempfile.TemporaryDirectory() as scratch:
-            samples, archive = Path(scratch, "samples"), Path(scratch, "cargo.zip")
+            samples, archive = Path(scratch, "samples"), Path(scratch, "payload.zip")
             self.choosing = Supervisor(choosing_plan(self.plan, samples), None)
             chosen = self.choosing.run()
-            self.fleet.own_findings += chosen.findings
-            if chosen.verdict == "error":
-                self.fleet.ending.refusal = chosen.reason
+            self.state.take_choice(chosen)
             if chosen.verdict != "pass":
                 return None
-            self.fleet.described, self.fleet.activity = chosen.models, "sending files to the hosts"
             self.publish()
-            shipped = pack_cargo(self.plan, chosen.models, samples, archive)
+            shipped = pack_payload(self.plan, chosen.models, samples, archive)
             with archive.open("rb") as file:
                 for chunk in iter(partial(file.read, CHUNK), b""):
                     if self.user_signals:
                         return None
                     self.send(chunk)
-        self.fleet.activity = "waiting for the hosts"
         return shipped
 
     def send(self, chunk: bytes) -> None:
-        active = [self.hosts[name] for name, member in self.fleet.members.items() if member.active]
+        active = [self.hosts[name] for name in self.state.active]
         answers = self.cluster.call(
             host.receive, self.run_id, chunk, on=active, timeout_s=CHUNK_TIMEOUT_S
         )
         for each in active:
             if (problem := answers.get(each.address, "no answer")) is not None:
-                self.fleet.members[each.identity.name].lose(
+                self.state.hosts[each.identity.name].lose(
                     f"it did not take the files ({problem})", self.t
                 )
 
     def submit(self, plan: Plan) -> dict[str, Any]:
         self.client.subscribe_topic(self.run_id, lambda event: self.updates.update([event[1]]))
         threading.Thread(target=self.keep_in_touch, daemon=True).start()
-        job = msgspec.json.encode(host.Job(self.run_id, plan, self.period_s, self.fleet.points))
+        assignment = msgspec.json.encode(
+            host.Assignment(self.run_id, plan, self.period_s, self.state.points)
+        )
         # Tied to one address, a task can never be run again on another host.
         tied = {"allow_other_workers": False, "pure": False, "retries": 0}
         return {
             name: self.client.submit(
-                host.run_host, job, each.identity.worker_id, workers=[each.address], **tied
+                host.run_host, assignment, each.identity.worker_id, workers=[each.address], **tied
             )
             for name, each in self.hosts.items()
-            if self.fleet.members[name].active
+            if self.state.hosts[name].active
         }
 
     def keep_in_touch(self) -> None:
@@ -162,19 +155,19 @@ class Controller:
 
     def follow(self, futures: dict[str, Any]) -> None:
         looked, published, stopping_s = self.t, 0.0, 0.0
-        while active := [name for name, member in self.fleet.members.items() if member.active]:
+        while active := self.state.active:
             time.sleep(LOOK_S)
             passed, looked = min(self.t - looked, LONGEST_TICK_S), self.t
             for name in active:
                 self.silent_s[name] += passed
                 self.look_at(name, futures[name])
-                if not self.fleet.members[name].active:
+                if not self.state.hosts[name].active:
                     futures[name].release()  # a host that is still out there takes this as a stop
             if looked - published >= self.period_s - LOOK_S / 2:
                 published = looked
                 self.publish()
             failed = self.plan.fail_fast and self.latest.report.verdict == "fail"
-            if (failed or self.fleet.ending.refusal) and not self.orders.signals:
+            if (failed or self.state.ending.refusal) and not self.orders.signals:
                 self.orders.signals = [int(signal.SIGTERM)]
             stopping_s += passed * bool(self.user_signals)
             if len(self.user_signals) > 1:
@@ -183,55 +176,43 @@ class Controller:
                 self.lose_all("it did not stop when told to")
 
     def look_at(self, name: str, future: Any) -> None:
-        member = self.fleet.members[name]
+        remote = self.state.hosts[name]
         if update := self.updates.pop(name, None):
-            member.update(host.unpack(update))
+            remote.update(host.unpack(update))
             self.silent_s[name] = 0.0
         if future.done():
             try:
                 last, files = future.result(timeout=SILENT_S + CHUNK_TIMEOUT_S / 10)
             except BaseException as error:  # cancellation is not an Exception
-                member.lose(f"{type(error).__name__}: {error}"[:300], self.t)
+                remote.lose(f"{type(error).__name__}: {error}"[:300], self.t)
             else:
                 self.finish(name, host.unpack(last), files)
         elif self.hosts[name].address not in self.registered:
-            member.lose("its worker left the cluster", self.t)
+            remote.lose("its worker left the cluster", self.t)
         elif self.silent_s[name] > SILENT_S + 4 * self.period_s:
-            member.lose("it stopped answering", self.t)
+            remote.lose("it stopped answering", self.t)
 
     def finish(self, name: str, last: Snapshot, files: bytes) -> None:
-        member = self.fleet.members[name]
-        report = self.collector.collect(name, last.report, files, self.fleet.described)
-        member.update(replace(last, report=report))
-        member.finished = True
+        remote = self.state.hosts[name]
+        report = self.collector.collect(name, last.report, files, self.state.described)
+        remote.finish(replace(last, report=report))
         if report.verdict == "error":
-            self.fleet.ending.refusal = self.fleet.ending.refusal or f"host {name}: {report.reason}"
+            self.state.refuse(f"host {name}: {report.reason}")
         elif report.stopped_by and not self.orders.signals:
-            member.lose("it lost touch with the controller, and stopped", self.t)
+            remote.lose("it lost touch with the controller, and stopped", self.t)
 
     def lose_all(self, why: str) -> None:
-        for member in self.fleet.members.values():
-            if member.active:
-                member.lose(why, self.t)
+        for name in self.state.active:
+            self.state.hosts[name].lose(why, self.t)
 
     def publish(self) -> None:
-        self.latest = self.fleet.snapshot(self.t, self.collector.disagreement)
-        if self.latest.report.complete or self.folder.is_due(self.t):
+        self.latest = self.state.snapshot(self.t, self.collector.disagreement)
+        if self.latest.report.complete or self.t >= self.folder.next_line_s - LOOK_S / 2:
             self.folder.record(self.latest)
 
 
-def shared_machines(cluster: Cluster) -> list[Finding]:
+def shared_machines(cluster: Cluster) -> list[SharedMachine]:
     machines = defaultdict(list)
     for each in cluster.hosts:
         machines[each.identity.machine].append(each.identity.name)
-    return [
-        Finding(
-            "weak-check",
-            "warn",
-            None,
-            f"{len(names)} hosts share one machine, and compete for it: {', '.join(names[:8])}",
-            next_step="Start one Dask worker on each machine.",
-        )
-        for names in machines.values()
-        if len(names) > 1
-    ]
+    return [SharedMachine(tuple(names)) for names in machines.values() if len(names) > 1]

@@ -18,13 +18,13 @@ import msgspec
 from msgspec.structs import replace
 
 from stress import __version__
-from stress.cluster.cargo import localized
-from stress.plan import Plan
-from stress.results import Run, Snapshot
-from stress.supervisor.folder import RunFolder
+from stress.cluster.payload import localized
+from stress.schema.plan import Plan
+from stress.schema.report import Run, Snapshot
+from stress.schema.series import Series
+from stress.schema.units import MB
+from stress.storage.folder import RunFolder
 from stress.supervisor.run import Supervisor
-from stress.supervisor.series import Series
-from stress.units import MB
 
 POLL_S = 0.5
 ORPHANED_S = 120.0
@@ -47,7 +47,7 @@ class Orders(msgspec.Struct):
     paused: dict[str, list[int]] = {}
 
 
-class Job(msgspec.Struct, frozen=True):
+class Assignment(msgspec.Struct, frozen=True):
     run_id: str
     plan: Plan
     period_s: float  # between updates
@@ -67,36 +67,38 @@ def identify(dask_worker: Any) -> Identity:
 def receive(run_id: str, chunk: bytes, dask_worker: Any) -> None:
     folder = Path(dask_worker.local_directory, run_id)
     folder.mkdir(exist_ok=True)
-    with (folder / "cargo.zip").open("ab") as file:
+    with (folder / "payload.zip").open("ab") as file:
         file.write(chunk)
 
 
-def run_host(job_json: bytes, worker_id: str) -> tuple[bytes, bytes]:
+def run_host(assignment_json: bytes, worker_id: str) -> tuple[bytes, bytes]:
     """Returns the last snapshot, and a zip of the files worth bringing back."""
     import distributed
 
     dask: Any = distributed
-    worker, job = dask.get_worker(), msgspec.json.decode(job_json, type=Job)
+    worker, assignment = dask.get_worker(), msgspec.json.decode(assignment_json, type=Assignment)
     if worker.id != worker_id:
         raise RuntimeError("the worker was restarted")
-    root = Path(worker.local_directory, job.run_id)
+    root = Path(worker.local_directory, assignment.run_id)
     try:
-        with zipfile.ZipFile(root / "cargo.zip") as cargo:
-            cargo.extractall(root)
-        (root / "cargo.zip").unlink()
+        with zipfile.ZipFile(root / "payload.zip") as payload:
+            payload.extractall(root)
+        (root / "payload.zip").unlink()
         folder = RunFolder(str(root / "run"))
-        run = Supervisor(localized(job.plan, root), folder)
-        link = Link(run, job, worker, dask.Variable(job.run_id, client=dask.get_client()))
+        run = Supervisor(localized(assignment.plan, root), folder)
+        link = Link(
+            run, assignment, worker, dask.Variable(assignment.run_id, client=dask.get_client())
+        )
         snapshot = link.accompany()
         folder.finish(snapshot.report, {})
-        return pack(snapshot, job.points), evidence(folder.path, job.plan)
+        return pack(snapshot, assignment.points), evidence(folder.path, assignment.plan)
     finally:
         shutil.rmtree(root, ignore_errors=True)
 
 
 class Link:
-    def __init__(self, run: Run, job: Job, worker: Any, variable: Any) -> None:
-        self.run, self.job, self.worker, self.variable = run, job, worker, variable
+    def __init__(self, run: Run, assignment: Assignment, worker: Any, variable: Any) -> None:
+        self.run, self.assignment, self.worker, self.variable = run, assignment, worker, variable
         self.orders, self.heard = Orders(-1), time.monotonic()
         self.over = threading.Event()
 
@@ -107,7 +109,7 @@ class Link:
         with ThreadPoolExecutor(1) as pool:
             result = pool.submit(self.run.run)
             result.add_done_callback(lambda _: self.over.set())
-            while not self.over.wait(self.job.period_s):
+            while not self.over.wait(self.assignment.period_s):
                 # The scheduler cancels the tasks of a client that has gone.
                 wanted = getattr(self.worker.state.tasks.get(task), "state", "") in RUNNING
                 if not orphaned and (not wanted or time.monotonic() - self.heard > ORPHANED_S):
@@ -115,14 +117,14 @@ class Link:
                     self.run.stop(signal.SIGTERM)
                 with suppress(Exception):
                     update = [str(self.worker.name), pack(self.run.snapshot(), 0)]
-                    self.worker.log_event(self.job.run_id, update)
+                    self.worker.log_event(self.assignment.run_id, update)
         return replace(self.run.snapshot(), report=result.result())
 
     def listen(self) -> None:
         while not self.over.is_set():
             with suppress(Exception):
                 self.obey(msgspec.json.decode(self.variable.get(timeout=10), type=Orders))
-            self.over.wait(max(POLL_S, self.job.period_s / 4))
+            self.over.wait(max(POLL_S, self.assignment.period_s / 4))
 
     def obey(self, orders: Orders) -> None:
         if orders.beat != self.orders.beat:

@@ -6,8 +6,8 @@ import os
 import signal
 import sys
 
-from stress.engine import native_stack
-from stress.engine.suspensions import hold_resume_signal
+from stress.system import native_stack
+from stress.system.suspensions import hold_resume_signal
 
 PR_SET_PDEATHSIG = 1
 

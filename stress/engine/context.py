@@ -5,16 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stress.beacons import Beacon
-from stress.messages import Event
-from stress.plan import Plan
+from stress.schema.messages import Event
+from stress.schema.plan import Plan
+from stress.system.status import WorkerStatus
 
 
 @dataclass
 class Context:
     plan: Plan
     folder: Path | None
-    beacons: list[Beacon]
+    statuses: list[WorkerStatus]
     send: Callable[[Event], None]
     go: threading.Event = field(default_factory=threading.Event)
     halted: bool = False

@@ -1,24 +1,25 @@
-"""When requests fall due. Pure in the time that it is given, which is in nanoseconds."""
+"""When requests fall due. It is told the time, in nanoseconds, and never reads a clock."""
 
 from collections import deque
 
 import numpy as np
 
+from stress.schema.plan import ModelPlan, Plan
+
 DEFAULT_QUEUE_SIZE = 10_000
 
 
-class RequestQueue:
-    """A bounded queue of one worker's requests, each known by the time that it was due."""
+class TimedQueue:
+    """A worker's requests at a fixed rate, each known by the time that it was due."""
 
     def __init__(
-        self, rate: float | None, burst: int, size: int | None, poisson: np.random.Generator | None
+        self, rate: float, burst: int, size: int | None, poisson: np.random.Generator | None
     ) -> None:
         self.burst, self.poisson = burst, poisson
-        self.size = size or (max(DEFAULT_QUEUE_SIZE, burst) if rate else burst)
-        self.gap = burst * 1e9 / rate if rate else None
+        self.size = size or max(DEFAULT_QUEUE_SIZE, burst)
+        self.gap = burst * 1e9 / rate  # between bursts, on average
         self.waiting: deque[int] = deque()
         self.next_due = 0.0
-        self.unsubmitted = 0
         self.dropped = 0
 
     def take(self, now: int) -> int | None:
@@ -27,29 +28,55 @@ class RequestQueue:
         return self.waiting.popleft() if self.waiting else None
 
     def admit(self, now: int) -> None:
-        if self.gap is None:
-            self.top_up(now)
-            return
         while self.next_due <= now:
-            room = self.size - len(self.waiting)
-            bursts = 1
-            if not room:  # all that fell due are lost: count them without visiting each
-                late = (now - self.next_due) / self.gap
-                bursts += int(self.poisson.poisson(late) if self.poisson else late)
-            taken = min(room, self.burst)
-            self.waiting.extend([int(self.next_due)] * taken)
-            self.dropped += bursts * self.burst - taken
-            if self.poisson:
-                self.next_due = (self.next_due if room else now) + self.poisson.exponential(
-                    self.gap
-                )
+            if room := self.size - len(self.waiting):
+                admitted = min(room, self.burst)
+                self.waiting.extend([int(self.next_due)] * admitted)
+                self.dropped += self.burst - admitted
+                self.next_due += self.poisson.exponential(self.gap) if self.poisson else self.gap
             else:
-                self.next_due += bursts * self.gap
+                self.drop_until(now)
 
-    def top_up(self, now: int) -> None:
-        """With no rate, the submitter waits for room, so nothing is dropped."""
-        while (room := self.size - len(self.waiting)) >= (
-            part := min(self.unsubmitted or self.burst, self.size)
-        ) and room:
+    def drop_until(self, now: int) -> None:
+        """Count the bursts that met a full queue without visiting each: there can be billions."""
+        gaps_passed = (now - self.next_due) / self.gap
+        if self.poisson:
+            bursts = 1 + int(self.poisson.poisson(gaps_passed))
+            self.next_due = now + self.poisson.exponential(self.gap)
+        else:
+            bursts = 1 + int(gaps_passed)
+            self.next_due += bursts * self.gap
+        self.dropped += bursts * self.burst
+
+
+class FullQueue:
+    """A worker's requests with no rate. The submitter waits for room, so nothing is dropped."""
+
+    def __init__(self, burst: int, size: int | None) -> None:
+        self.burst, self.size = burst, size or burst
+        self.waiting: deque[int] = deque()
+        self.left_in_burst = burst
+
+    def take(self, now: int) -> int:
+        # A burst that is larger than the queue goes in one queue's worth at a time.
+        while (part := min(self.left_in_burst, self.size)) <= self.size - len(self.waiting):
             self.waiting.extend([now] * part)
-            self.unsubmitted = (self.unsubmitted or self.burst) - part
+            self.left_in_burst = self.left_in_burst - part or self.burst
+        return self.waiting.popleft()
+
+
+def request_queue(
+    plan: Plan, model: ModelPlan, worker: int, seed: list[int]
+) -> TimedQueue | FullQueue | None:
+    if not model.rate:
+        is_queued = model.burst or model.queue_size
+        return FullQueue(model.burst or 1, model.queue_size) if is_queued else None
+    # A worker's share of the rate follows its share of the count, so that all end together.
+    share = plan.share(model.workers, worker) / plan.count if plan.count else 1 / model.workers
+    if not share:
+        return None
+    poisson = np.random.default_rng([*seed, worker, 1]) if model.arrivals == "poisson" else None
+    queue = TimedQueue(model.rate * share, model.burst or 1, model.queue_size, poisson)
+    # Workers start spread over one gap, or their requests would come as a burst.
+    queue.next_due = queue.gap * worker / model.workers
+    return queue

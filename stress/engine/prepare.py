@@ -1,115 +1,83 @@
 """Describe a model and choose its samples on a throwaway session."""
 
-import hashlib
 from pathlib import Path
-from typing import NamedTuple
 
-from stress.beacons import Beacon, Phase
 from stress.engine.context import Context
-from stress.engine.throwaway import throwaway_session, trial, writes_in_place
-from stress.errors import InputError, accessing
-from stress.facts import ModelInfo, Origin, SampleInfo
-from stress.graph.graph import Graph
+from stress.engine.throwaway import try_sample, writes_in_place
 from stress.graph.hints import hints_for
-from stress.graph.proto import is_ort_format, parse_model, read_model_file
 from stress.graph.scaling import with_scaling
-from stress.messages import Chosen, Described, Trying
-from stress.runtime.ort_format import parse_ort_model
-from stress.runtime.providers import CPU
+from stress.runtime.model_file import ModelFile, read_model
+from stress.runtime.session import Session, throwaway_session
+from stress.runtime.settings import SessionSettings
 from stress.samples.choose import Chooser, Sample
 from stress.samples.overrides import unused_names
 from stress.samples.source import SampleSource, varies
-from stress.tensors.compare import digest, nonfinite
+from stress.schema.errors import InputError
+from stress.schema.facts import ModelInfo, Origin, Phase, SampleInfo
+from stress.schema.messages import Chosen, Described, Trying
+from stress.schema.plan import ModelPlan
+from stress.system.status import WorkerStatus
+from stress.tensors.differences import digest, nonfinite_names
 from stress.tensors.quantize import dequantized
 from stress.tensors.types import Values, shapes_of
-from stress.units import MB
+from stress.workload.episodes import Episode, Step, Workload, distinct
 
 
-class Prepared(NamedTuple):
-    info: ModelInfo
-    source: SampleSource
-    origins: list[Origin]
-    samples: list[Values]
-    distinct: list[int]  # the samples to rotate: a repeat would hide a stale buffer
-    references: list[Values]  # empty for a sample that has none
-    may_be_nonfinite: list[set[str]]  # outputs that are so on the CPU or in the reference too
-    random_outputs: set[str]
-    bindable: bool
-
-
-def prepare(context: Context, index: int, provider: str, beacon: Beacon) -> Prepared:
+def prepare(
+    context: Context, index: int, settings: SessionSettings, status: WorkerStatus
+) -> Workload:
     model = context.plan.models[index]
-    with beacon.showing(Phase.LOADING):
-        graph, sha256, size = read_graph(Path(model.path))
-        session, on_cpu = throwaway_session(model, provider, graph, size)
+    with status.showing(Phase.LOADING):
+        file = read_model(Path(model.path))
+        session, on_cpu = throwaway_session(model, settings.provider, file.graph, file.size)
+
+    def run(origin: Origin, values: Values) -> Values:
+        context.send(Trying(index, origin))
+        with status.showing(Phase.CHOOSING_SAMPLES):
+            return try_sample(session, values, context.plan.timeout_s / 2)
+
     try:
-        inputs, outputs = session.signature(graph)
-        info = ModelInfo(
-            sha256,
-            size,
-            graph.external_files(),
-            graph.opsets,
-            graph.node_count,
-            tuple(sorted({node.op for node in graph.random_nodes()})),
-            with_scaling(inputs, model.quantize, graph, "--quantize"),
-            with_scaling(outputs, model.dequantize, graph, "--dequantize"),
-        )
+        info = model_info(model, file, session)
         context.send(Described(index, info))
         source = SampleSource(model, info, context.plan.seed)
-        unused = unused_names(model, inputs, set(*source.given[:1]))
-        for name in unused.keys() - set(model.shared_names):
-            raise InputError(unused[name])
-
-        def run(origin: Origin, values: Values) -> Values:
-            context.send(Trying(index, origin))
-            with beacon.showing(Phase.CHOOSING_SAMPLES):
-                return trial(session, values, context.plan.timeout_s / 2)
-
-        hints = {spec.name: hints_for(graph, spec.name) for spec in inputs}
-        samples = Chooser(source, hints, run, on_device=provider != CPU).choose()
+        unused = unused_names(model, info.inputs, source.given[0] if source.given else ())
+        if misnamed := sorted(unused.keys() - set(model.shared_names)):
+            raise InputError(unused[misnamed[0]])
+        hints = {spec.name: hints_for(file.graph, spec.name) for spec in info.inputs}
+        samples = Chooser(source, hints, run, settings.on_device).choose()
         references = references_for(source, samples)
     except InputError as error:
         raise type(error)(f"{model.name}: {error}") from None
-    with beacon.showing(Phase.CHOOSING_SAMPLES):
-        bindable = provider == CPU and writes_in_place(session, samples)
-    prepared = Prepared(
-        info,
-        source,
-        [sample.origin for sample in samples],
-        [sample.inputs for sample in samples],
-        sorted({digest([sample.inputs]): n for n, sample in enumerate(samples)}.values()),
-        references,
-        [
-            nonfinite_names(reference) | nonfinite_names(sample.outputs if on_cpu else {})
-            for sample, reference in zip(samples, references, strict=True)
-        ],
-        graph.random_tensors() & set(session.output_names),
-        bindable,
-    )
-    context.send(
-        Chosen(index, summarize(prepared, samples[0].outputs), tuple(prepared.origins), unused)
-    )
-    with beacon.showing(Phase.CLEAN_UP):
+    with status.showing(Phase.CHOOSING_SAMPLES):
+        bindable = not settings.on_device and writes_in_place(session, samples)
+    episodes = []
+    for number, (sample, reference) in enumerate(zip(samples, references, strict=True)):
+        excusable = nonfinite_names(reference) | nonfinite_names(sample.outputs if on_cpu else {})
+        episodes.append(
+            Episode(sample.origin, (Step(number, sample.inputs, reference, excusable),))
+        )
+    random_outputs = file.graph.random_tensors() & set(session.output_names)
+    workload = Workload(info, source, episodes, distinct(episodes), random_outputs, bindable)
+    origins = tuple(sample.origin for sample in samples)
+    context.send(Chosen(index, summarize(workload, samples[0].outputs), origins, unused))
+    with status.showing(Phase.CLEAN_UP):
         session.close()
-    return prepared
+    return workload
 
 
-def read_graph(path: Path) -> tuple[Graph, str, int]:
-    data = read_model_file(path)
-    graph = Graph(parse_ort_model(data, path) if is_ort_format(data) else parse_model(data, path))
-    sha, size = hashlib.sha256(data), len(data)
-    for name in graph.external_files():
-        weights = path.parent / name
-        if Path(name).is_absolute() or ".." in Path(name).parts or not weights.is_file():
-            raise InputError(f"{path}: its weights are not in {weights}. Put that file beside it.")
-        # Hashing all of the weights would read them a second time.
-        with accessing(weights), weights.open("rb") as file:
-            length = weights.stat().st_size
-            for start in range(0, length, max(MB, length // 16)):
-                file.seek(start)
-                sha.update(file.read(MB))
-        size += length
-    return graph, sha.hexdigest(), size
+def model_info(model: ModelPlan, file: ModelFile, session: Session) -> ModelInfo:
+    graph = file.graph
+    inputs, outputs = session.signature(graph)
+    return ModelInfo(
+        file.sha256,
+        file.size,
+        graph.external_files(),
+        graph.opsets,
+        graph.node_count,
+        tuple(sorted({node.op for node in graph.random_nodes()})),
+        with_scaling(inputs, model.quantize, graph, "--quantize"),
+        with_scaling(outputs, model.dequantize, graph, "--dequantize"),
+    )
 
 
 def references_for(source: SampleSource, samples: list[Sample]) -> list[Values]:
@@ -118,7 +86,7 @@ def references_for(source: SampleSource, samples: list[Sample]) -> list[Values]:
         return [dequantized(sample.outputs, source.info.outputs) for sample in samples]
     if not model.references:
         return [{} for _ in samples]
-    for fill in filter(varies, samples[0].origin.recipe):
+    if fill := next(filter(varies, samples[0].origin.recipe), None):
         raise InputError(
             f"a reference belongs to known inputs, and {fill.name!r} is random. Give it with "
             "--input or --constant."
@@ -132,19 +100,16 @@ def references_for(source: SampleSource, samples: list[Sample]) -> list[Values]:
     return references + [{} for _ in samples[len(references) :]]
 
 
-def nonfinite_names(values: Values) -> set[str]:
-    return {name for name, value in values.items() if nonfinite(name, value)}
-
-
-def summarize(prepared: Prepared, outputs: Values) -> SampleInfo:
-    origins = prepared.origins
+def summarize(workload: Workload, outputs: Values) -> SampleInfo:
+    origins = [episode.origin for episode in workload.episodes]
+    references = [step.reference for step in workload.steps]
     return SampleInfo(
         count=len(origins),
-        from_files=len(prepared.source.given),
+        from_files=len(workload.source.given),
         twins=sum(origin.twin > 0 for origin in origins),
-        references=sum(map(bool, prepared.references)),
-        unreferenced=tuple(n for n in outputs if not any(n in r for r in prepared.references)),
+        references=sum(map(bool, references)),
+        unreferenced=tuple(name for name in outputs if not any(name in r for r in references)),
         recipes=tuple(dict.fromkeys(origin.recipe for origin in origins))[:16],
         output_shapes=shapes_of(outputs),
-        sha256=digest(prepared.samples),
+        sha256=digest(step.inputs for step in workload.steps),
     )

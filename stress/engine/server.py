@@ -1,4 +1,4 @@
-"""Carry out the supervisor's commands, one step at a time."""
+"""Carry out the supervisor's commands, one stage at a time."""
 
 import os
 import platform
@@ -12,13 +12,13 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 
-from stress.beacons import open_beacons
 from stress.engine.context import Context
 from stress.engine.model import Model
+from stress.engine.threads import run_workers
 from stress.engine.triage import gather_evidence
-from stress.engine.workers import run_load
-from stress.errors import InputError, RejectedInput
-from stress.messages import (
+from stress.runtime.ort import runtime_versions, share_arena
+from stress.schema.errors import InputError, RejectedInput
+from stress.schema.messages import (
     Command,
     Do,
     Done,
@@ -31,8 +31,8 @@ from stress.messages import (
     Refused,
     Setup,
 )
-from stress.plan import Step
-from stress.runtime.ort import installed_build, ort, share_arena
+from stress.schema.plan import Stage
+from stress.system.status import open_statuses
 
 
 def serve(commands: BinaryIO, events: BinaryIO) -> None:
@@ -48,16 +48,16 @@ def serve(commands: BinaryIO, events: BinaryIO) -> None:
         return
     setup = msgspec.json.decode(first_line, type=Setup)
     folder = Path(setup.folder) if setup.folder else None
-    context = Context(setup.plan, folder, open_beacons(setup.beacons), send)
-    steps: queue.SimpleQueue[Step | None] = queue.SimpleQueue()
-    threading.Thread(target=listen, args=(commands, context, steps), daemon=True).start()
+    context = Context(setup.plan, folder, open_statuses(setup.status_file), send)
+    stages: queue.SimpleQueue[Stage | None] = queue.SimpleQueue()
+    threading.Thread(target=listen, args=(commands, context, stages), daemon=True).start()
     models: dict[int, Model] = {}
     try:
         greet(context)
-        while step := steps.get():
-            for index in set(step.models) - models.keys():
+        while stage := stages.get():
+            for index in set(stage.models) - models.keys():
                 models[index] = Model(context, index)
-            perform(step, [models[index] for index in step.models], context)
+            perform(stage, [models[index] for index in stage.models], context)
             send(Done())
     except InputError as error:
         send(Refused(str(error), isinstance(error, RejectedInput)))
@@ -66,9 +66,7 @@ def serve(commands: BinaryIO, events: BinaryIO) -> None:
 
 
 def greet(context: Context) -> None:
-    versions = {
-        "onnxruntime": ort.__version__,
-        "build": installed_build(),
+    versions = runtime_versions() | {
         "numpy": np.__version__,
         "python": platform.python_version(),
     }
@@ -77,12 +75,12 @@ def greet(context: Context) -> None:
     context.send(Hello(versions, getattr(sys, "_is_gil_enabled", lambda: True)()))
 
 
-def listen(commands: BinaryIO, context: Context, steps: "queue.SimpleQueue[Step | None]") -> None:
+def listen(commands: BinaryIO, context: Context, stages: "queue.SimpleQueue[Stage | None]") -> None:
     decoder = msgspec.json.Decoder(Command)
     for line in commands:
         match decoder.decode(line):
-            case Do(step):
-                steps.put(step)
+            case Do(stage):
+                stages.put(stage)
             case Pause(model, paused):
                 (context.paused.add if paused else context.paused.discard)(model)
             case Halt():
@@ -91,17 +89,17 @@ def listen(commands: BinaryIO, context: Context, steps: "queue.SimpleQueue[Step 
             case Go():
                 context.go.set()
             case _:
-                steps.put(None)
+                stages.put(None)
                 return
     os._exit(1)  # the supervisor is gone
 
 
-def perform(step: Step, models: list[Model], context: Context) -> None:
-    if step.action == "run":
-        run_load(models, context)
+def perform(stage: Stage, models: list[Model], context: Context) -> None:
+    if stage.action == "run":
+        run_workers(models, context)
         return
     for model in models:
-        if step.action != "explain":
-            model.advance(step.action)
+        if stage.action != "explain":
+            model.advance(stage.action)
         elif model.failures.first_mismatch:
             context.send(Explained(model.index, gather_evidence(model)))

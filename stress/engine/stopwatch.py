@@ -1,11 +1,11 @@
-"""A lane's own time, in nanoseconds, without the stretches that must not count."""
+"""A worker's own time, in nanoseconds, without the stretches that must not count."""
 
 from time import perf_counter_ns as now
 
 
 class Stopwatch:
-    def __init__(self) -> None:
-        self.origin = now()
+    def __init__(self, origin: int) -> None:
+        self.origin = origin
         self.stopped_at: int | None = None
 
     def elapsed(self) -> int:

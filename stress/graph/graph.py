@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from stress.facts import Dim
+from stress.schema.facts import Dim
 from stress.tensors.types import DTYPE_BY_CODE, from_raw
 
 RANDOM_OPERATORS = {"Bernoulli", "Multinomial", "Sampling"} | {

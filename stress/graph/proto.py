@@ -1,26 +1,14 @@
 """Read an .onnx file's protobuf, without its external weights."""
 
-import importlib.util
-import runpy
-from functools import cache
 from pathlib import Path
-from typing import Any
 
+import onnx
 from google.protobuf.message import DecodeError
 
-from stress.errors import InputError, accessing
+from stress.schema.errors import InputError, accessing
 
 LFS_POINTER = b"version https://git-lfs"
-ORT_FORMAT = b"ORTM"
 PROTOBUF_LIMIT = 2**31
-
-
-@cache
-def model_proto() -> Any:
-    """onnx's ModelProto class. Importing all of onnx would triple the time to start a run."""
-    package = importlib.util.find_spec("onnx")
-    assert package and package.origin
-    return runpy.run_path(str(Path(package.origin).with_name("onnx_ml_pb2.py")))["ModelProto"]
 
 
 def read_model_file(path: Path) -> bytes:
@@ -38,13 +26,9 @@ def read_model_file(path: Path) -> bytes:
     return data
 
 
-def is_ort_format(data: bytes) -> bool:
-    return data[4:8] == ORT_FORMAT
-
-
-def parse_model(data: bytes, path: Path) -> Any:
+def parse_model(data: bytes, path: Path) -> onnx.ModelProto:
     try:
-        model = model_proto().FromString(data)
+        model = onnx.ModelProto.FromString(data)
         if model.graph.output and model.opset_import:
             return model
     except DecodeError:

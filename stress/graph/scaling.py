@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from stress.errors import InputError, suggest
-from stress.facts import TensorSpec
 from stress.graph.graph import Graph
-from stress.plan import EVERY_TENSOR, Scaling
+from stress.schema.errors import InputError, suggest
+from stress.schema.facts import TensorSpec
+from stress.schema.plan import EVERY_TENSOR, Scaling
 from stress.tensors.quantize import SCALED_TYPES
 from stress.tensors.types import integer_limits
 
@@ -21,7 +21,8 @@ def with_scaling(
     specs: tuple[TensorSpec, ...], asked: dict[str, Scaling], graph: Graph, flag: str
 ) -> tuple[TensorSpec, ...]:
     names = [spec.name for spec in specs]
-    for name in asked.keys() - {EVERY_TENSOR, *names}:
+    if unknown := asked.keys() - {EVERY_TENSOR, *names}:
+        name = min(unknown)
         raise InputError(f"{flag} names {name!r}, which is not there. {suggest(name, names)}")
     result = []
     for spec in specs:

@@ -2,7 +2,7 @@
 
 import math
 
-from stress.histogram import Histogram
+from stress.schema.histogram import Histogram
 
 
 def round_ticks(top: float, most: int = 5) -> list[float]:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jinja2
 import msgspec
 
-from stress.histogram import Histogram
 from stress.report import charts, words
-from stress.results import ModelReport, Report
-from stress.units import MB, figure, printable, show_clock, show_ms
+from stress.schema.histogram import Histogram
+from stress.schema.report import ModelReport, Report
+from stress.schema.units import MB, figure, printable, show_clock, show_ms
 
 LEFT, RIGHT, TOP, BOTTOM = 62, 408, 10, 150
 MOST_CHARTED = 64

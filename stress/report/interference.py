@@ -1,4 +1,4 @@
-"""The matrix of slowdowns, from runs whose legs had the models in different company."""
+"""The matrix of slowdowns, from runs whose stages had the models in different company."""
 
 import math
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from msgspec import Struct
 from rich.console import RenderableType
 
 from stress.report.terminal import table, text
-from stress.results import Report
-from stress.units import counted, figure
+from stress.schema.report import Report
+from stress.schema.units import counted, figure
 
 
 class Estimate(Struct, frozen=True):
@@ -34,7 +34,7 @@ class Setting(Struct, frozen=True):
     speed: Estimate  # the geometric mean over the models, against the matrix's setting
 
 
-class Measured(Struct, frozen=True):
+class Interference(Struct, frozen=True):
     rows: list[Row]
     settings: list[Setting]
     untried: list[int]
@@ -45,10 +45,10 @@ def estimate(values: list[float]) -> Estimate:
 
 
 def rates(report: Report, model: str, company: set[str]) -> list[float]:
-    return [leg[model] for leg in report.legs if leg.keys() == company | {model}]
+    return [stage[model] for stage in report.legs if stage.keys() == company | {model}]
 
 
-def matrix(reports: dict[int | None, Report], untried: list[int]) -> Measured:
+def matrix(reports: dict[int | None, Report], untried: list[int]) -> Interference:
     first = next(iter(reports.values()))
     names = [model.name for model in first.models]
 
@@ -57,7 +57,7 @@ def matrix(reports: dict[int | None, Report], untried: list[int]) -> Measured:
         return estimate([alone / together for alone, together in rounds])
 
     def together(report: Report) -> list[float]:
-        return [geometric_mean(leg.values()) for leg in report.legs if len(leg) == len(names)]
+        return [geometric_mean(stage.values()) for stage in report.legs if len(stage) == len(names)]
 
     rows = [
         Row(
@@ -73,7 +73,7 @@ def matrix(reports: dict[int | None, Report], untried: list[int]) -> Measured:
         Setting(threads, estimate([speed / usual for speed in together(report)]))
         for threads, report in reports.items()
     ]
-    return Measured(rows, settings, untried)
+    return Interference(rows, settings, untried)
 
 
 def flag(setting: Setting) -> str:
@@ -84,7 +84,7 @@ def flag(setting: Setting) -> str:
     )
 
 
-def show_interference(measured: Measured, cpus: int) -> Iterator[RenderableType]:
+def show_interference(measured: Interference, cpus: int) -> Iterator[RenderableType]:
     names, used = [row.model for row in measured.rows], measured.settings[0]
     yield text(f"How many times slower each model is beside another, with {flag(used)}", "bold")
     yield table(

@@ -6,8 +6,8 @@ from typing import Any, get_args
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from stress.report import words
-from stress.results import Finding, Kind, ModelReport, Report
-from stress.units import printable
+from stress.schema.report import Finding, Kind, ModelReport, Report
+from stress.schema.units import printable
 
 
 def to_junit(report: Report) -> bytes:
@@ -80,7 +80,7 @@ def not_checked(report: Report, model: ModelReport, kind: str) -> str | None:
     )
     reasons = {
         "mismatch": None if model.checked else "output values were not compared",
-        "nonfinite": None if report.plan.compare else "outputs were not checked",
+        "nonfinite": None if report.plan.checks_outputs else "outputs were not checked",
         "reference": None
         if model.checked and model.samples and model.samples.references
         else "no reference was compared",

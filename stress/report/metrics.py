@@ -1,11 +1,10 @@
-"""Serve a live run's figures to Prometheus."""
+"""A live run's figures as Prometheus metrics."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from stress.errors import InputError
-from stress.results import Snapshot
+from stress.schema.report import Snapshot
 
 
 def families(snapshot: Snapshot) -> Iterator[Any]:
@@ -44,24 +43,3 @@ def families(snapshot: Snapshot) -> Iterator[Any]:
         for name in usage.__struct_fields__[1:]:
             if (value := getattr(usage, name)) is not None:
                 yield GaugeMetricFamily(f"modelstress_{name}", "Of the engines or machine.", value)
-
-
-def serve_metrics(host: str, port: int, snapshot: Callable[[], Snapshot | None]) -> None:
-    try:
-        from prometheus_client import CollectorRegistry, start_http_server
-    except ImportError:
-        raise InputError("--metrics needs prometheus-client: pip install '.[metrics]'") from None
-
-    class Collector:
-        def collect(self) -> Iterator[Any]:
-            if current := snapshot():
-                yield from families(current)
-
-    registry = CollectorRegistry()
-    registry.register(Collector())
-    try:
-        start_http_server(port, host, registry)
-    except OSError as error:
-        raise InputError(
-            f"--metrics: cannot listen on {host}:{port}: {error}. Pick another."
-        ) from None

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from stress.report import words
 from stress.report.terminal import STYLES, labelled, table, text
-from stress.results import Finding, ModelReport, Report, Snapshot
-from stress.units import counted, figure, show_bytes, show_clock, show_ms
+from stress.schema.report import Finding, ModelReport, Report, Snapshot
+from stress.schema.units import counted, figure, show_bytes, show_clock, show_ms
 
 MOST_ROWS = 64
 MOST_FINDINGS = 30
@@ -55,6 +55,12 @@ def verdict(report: Report) -> Iterator[RenderableType]:
         yield f"reports: {report.folder}"
     word = text(report.verdict.upper(), f"bold {STYLES[report.verdict]}")
     yield Text.assemble(word, ": ", text(report.reason))
+
+
+def plain_verdict(report: Report) -> str:
+    """The same as plain text, with the verdict line first."""
+    *lines, last = (str(part) for part in verdict(report))
+    return "\n".join([last, *lines])
 
 
 def model_rows(model: ModelReport) -> Iterator[list[str | Text]]:

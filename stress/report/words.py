@@ -5,10 +5,11 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from stress.facts import Fill, TensorSpec
-from stress.plan import ModelPlan, Plan, Tolerance
-from stress.results import Environment, Finding, Memory, ModelReport, Report, Snapshot
-from stress.units import counted, figure, show_bytes, show_ms, show_shape
+from stress.runtime.installed import provider_title
+from stress.schema.facts import Fill, TensorSpec
+from stress.schema.plan import ModelPlan, Plan, Tolerance
+from stress.schema.report import Environment, Finding, Memory, ModelReport, Report, Snapshot
+from stress.schema.units import counted, figure, show_bytes, show_ms, show_shape
 
 COLUMNS = ("inferences", "per second", "p50", "p99", "max", "errors", "mismatches")
 
@@ -30,7 +31,7 @@ def verdict_so_far(snapshot: Snapshot) -> str:
         return report.verdict.upper()
     if not any(model.inferences for model in report.models):
         return "STARTING"
-    return "PASSING" if report.plan.compare else "NO ERRORS (UNCHECKED)"
+    return "PASSING" if report.plan.checks_outputs else "NO ERRORS (UNCHECKED)"
 
 
 def heading(finding: Finding) -> str:
@@ -119,7 +120,7 @@ def within(tolerance: Tolerance) -> str:
 
 
 def checking(plan: Plan, wanted: ModelPlan, model: ModelReport) -> str:
-    if not plan.compare:
+    if not plan.checks_outputs:
         return "not checked: fresh inputs for every inference"
     if not model.samples:
         return ""
@@ -145,8 +146,7 @@ def provider(model: ModelReport) -> str:
     if not (session := model.session):
         return ""
     nodes = ", ".join(
-        f"{name.removesuffix('ExecutionProvider')} {count}"
-        for name, count in session.nodes_by_provider.items()
+        f"{provider_title(name)} {count}" for name, count in session.nodes_by_provider.items()
     )
     threads = (
         counted(session.intra_threads, "thread") if session.intra_threads else "default threads"

@@ -1,1 +1,1 @@
-"""The only package that imports onnxruntime."""
+"""All that knows ONNX Runtime. Only `installed` can be used without importing it."""

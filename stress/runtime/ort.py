@@ -9,15 +9,19 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime as ort
 
-from stress.errors import InputError
+from stress.schema.errors import InputError
 
-__all__ = ["error_text", "installed_build", "ort", "share_arena"]
+__all__ = ["error_text", "ort", "runtime_versions", "share_arena"]
 
 MAX_ERROR_CHARS = 1500
 PREAMBLE = re.compile(r"Error in execution: |\[ONNXRuntimeError\] : \d+ : \w+ : ")
-SOURCE_PLACE = re.compile(
+SOURCE_LOCATION = re.compile(
     r"\S+\.(?:cc|h|cpp):\d+ [^()]*\([^()]*(?:\([^()]*\)[^()]*)*\)( const)?( \[with[^]]*\])? "
 )
+
+
+def runtime_versions() -> dict[str, str]:
+    return {"onnxruntime": ort.__version__, "build": installed_build()}
 
 
 def installed_build() -> str:
@@ -45,4 +49,4 @@ def share_arena(max_bytes: int) -> None:
 def error_text(error: BaseException) -> str:
     """The runtime's message, the same whichever way the model was called."""
     text = " ".join(str(error)[: 4 * MAX_ERROR_CHARS].split()) or type(error).__name__
-    return SOURCE_PLACE.sub("", PREAMBLE.sub("", text))[:MAX_ERROR_CHARS]
+    return SOURCE_LOCATION.sub("", PREAMBLE.sub("", text))[:MAX_ERROR_CHARS]

@@ -5,18 +5,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stress.errors import InputError
-from stress.graph.proto import model_proto
+import onnx
+
 from stress.runtime.ort import ort  # noqa: F401  (first, to turn telemetry off)
+from stress.schema.errors import InputError
 
 SMALL_TENSOR_BYTES = 512
 TENSOR_TYPE = 1
 
 
-def parse_ort_model(data: bytes, path: Path) -> Any:
+def is_ort_format(data: bytes) -> bool:
+    return data[4:8] == b"ORTM"
+
+
+def parse_ort_model(data: bytes, path: Path) -> onnx.ModelProto:
     from onnxruntime.tools.ort_format_model.ort_flatbuffers_py.fbs import InferenceSession
 
-    model = model_proto()()
+    model = onnx.ModelProto()
     try:
         source = InferenceSession.InferenceSession.GetRootAs(data).Model()
         for opset in each(source, "OpsetImport"):

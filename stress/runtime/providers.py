@@ -5,9 +5,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from stress.errors import InputError, suggest
-from stress.plan import ModelPlan
 from stress.runtime.ort import error_text, ort
+from stress.schema.errors import InputError, suggest
+from stress.schema.plan import ModelPlan
 
 CPU = "CPUExecutionProvider"
 ALIASES = {"directml": "dml", "trt": "tensorrt"}

@@ -1,50 +1,31 @@
 """One ONNX Runtime session, and the two ways to call it."""
 
-import ctypes
-import re
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from stress.errors import InputError
-from stress.facts import TensorSpec
-from stress.graph.graph import Graph, as_dim
-from stress.plan import ModelPlan
+from stress.graph.graph import Graph
 from stress.runtime.ort import error_text, ort
 from stress.runtime.providers import CPU, attach
-from stress.tensors.types import (
-    DTYPE_BY_CODE,
-    ELEMENT_TYPES,
-    Array,
-    Value,
-    Values,
-    dtype_name,
-    from_raw,
-    to_raw,
-)
-
-LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED"}
-LEVELS |= {"all": "ENABLE_ALL"}
-CONTAINERS = {"optional": "optional", "seq": "sequence", "map": "map"}
-DTYPES = {element.runtime_name: name for name, element in ELEMENT_TYPES.items()}
-LOG_WARNINGS, LOG_NOTHING = 2, 4
-
-
-class Settings(NamedTuple):
-    provider: str
-    intra_threads: int
-    spin: bool = True
-    shared_arena: bool = False
-    verbose: int = 0
-    throwaway: bool = False
+from stress.runtime.settings import LOG_NOTHING, SessionSettings, session_options
+from stress.runtime.values import DTYPES, array_of, element_of, is_foreign, ort_value, spec_of
+from stress.schema.errors import InputError
+from stress.schema.facts import TensorSpec
+from stress.schema.plan import ModelPlan
+from stress.schema.units import GB
+from stress.system.limits import cpu_budget
+from stress.tensors.types import ELEMENT_TYPES, Value, Values, dtype_name
 
 
 class Session:
-    def __init__(self, model: ModelPlan, settings: Settings, content: bytes | None = None) -> None:
+    def __init__(
+        self, model: ModelPlan, settings: SessionSettings, content: bytes | None = None
+    ) -> None:
         options = session_options(model, settings, from_memory=content is not None)
         providers = attach(options, model, settings.provider)
         self.session = ort.InferenceSession(
@@ -52,6 +33,7 @@ class Session:
         )
         # The Python wrapper's checks cost a microsecond a call, a twentieth of a small model.
         self.native = self.session._sess
+        self.has_run = False  # set by its callers: a call cannot afford to
         self.run_options = ort.RunOptions()
         if not settings.verbose:  # failures are reported as findings; the log need not repeat them
             self.run_options.log_severity_level = LOG_NOTHING
@@ -102,6 +84,25 @@ class Session:
     def run(self, inputs: Values) -> Values:
         return dict(zip(self.output_names, self.runner(inputs)(), strict=True))
 
+    @contextmanager
+    def limited_to(self, seconds: float) -> Iterator[threading.Event]:
+        """Calls end with an error once the time is up, between two kernels. The event says so."""
+        expired = threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            self.run_options.terminate = True
+
+        timer = threading.Timer(seconds, expire)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield expired
+        finally:
+            timer.cancel()
+            timer.join()
+            self.run_options.terminate = False
+
     def spoil(self, outputs: Iterable[Value]) -> None:
         """Invert returned outputs, whose memory may be handed out again for the same answer."""
         for name, value in zip(self.output_names, outputs, strict=False):
@@ -124,7 +125,7 @@ class Session:
         return partial(self.native.run_with_iobinding, binding._iobinding, self.run_options)
 
 
-def open_or_refuse(model: ModelPlan, settings: Settings, ir_version: int = 0) -> Session:
+def open_or_refuse(model: ModelPlan, settings: SessionSettings, ir_version: int = 0) -> Session:
     try:
         return Session(model, settings)
     except InputError as error:
@@ -145,81 +146,22 @@ def open_or_refuse(model: ModelPlan, settings: Settings, ir_version: int = 0) ->
     )
 
 
-def session_options(model: ModelPlan, settings: Settings, from_memory: bool) -> Any:
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = settings.intra_threads
-    options.use_deterministic_compute = model.deterministic
-    level = f"ORT_{LEVELS[model.optimization]}"
-    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
-    options.log_severity_level = max(0, LOG_WARNINGS - max(0, settings.verbose - 1))
-    if settings.throwaway:
-        options.log_severity_level = LOG_NOTHING
-    config = {"session.record_ep_graph_assignment_info": "1"}
-    if not settings.spin:
-        config["session.intra_op.allow_spinning"] = "0"
-    if settings.shared_arena:
-        config["session.use_env_allocators"] = "1"
-    if from_memory:
-        folder = str(Path(model.path).parent)
-        config["session.model_external_initializers_file_folder_path"] = folder
-    if settings.provider == "DmlExecutionProvider":
-        options.enable_mem_pattern = False
-    for key, value in (config | model.session_config).items():
-        options.add_session_config_entry(key, value)
-    for library in model.custom_ops:
-        try:
-            options.register_custom_ops_library(library)
-        except Exception as error:
-            raise InputError(
-                f"cannot load the custom operators in {library}: {error_text(error)}. Name a "
-                "shared library built for this machine."
-            ) from None
-    return options
+def throwaway_session(
+    model: ModelPlan, provider: str, graph: Graph, size: int
+) -> tuple[Session, bool]:
+    """A session to try samples on, and whether it is on the CPU.
 
-
-def element_of(declared: str) -> str:
-    return str(re.findall(r"\w+", declared)[-1]).lower()
-
-
-def spec_of(meta: Any, graph: Graph) -> TensorSpec:
-    dtype = DTYPES.get(element_of(meta.type))
-    if dtype is None or "sparse" in meta.type:
-        raise InputError(
-            f"{meta.name!r} has the type {meta.type}, which the runtime cannot exchange with "
-            "Python. Add a Cast to the model."
+    Devices hide bad indices, so the provider is used only if the CPU cannot load the model.
+    """
+    plain = replace(model, provider_options={}, session_config={})
+    if size > GB and not model.cpu_reference:  # then the weights are mapped and not copied
+        plain = replace(
+            plain, optimization="none", session_config={"session.disable_prepacking": "1"}
         )
-    words = re.findall(r"\w+", meta.type)
-    containers = tuple(CONTAINERS[word] for word in words if word in CONTAINERS)
-    key = words[words.index("map") + 1] if "map" in words else None
-    # The runtime reports [] for a scalar, an unknown rank and a sequence alike.
-    shape = tuple(map(as_dim, meta.shape)) or graph.shapes.get(meta.name)
-    return TensorSpec(meta.name, dtype, shape, containers, key)
-
-
-def is_foreign(value: Value) -> bool:
-    """Whether this is a tensor of a type that numpy itself lacks."""
-    return isinstance(value, np.ndarray) and not ELEMENT_TYPES[dtype_name(value.dtype)].in_numpy
-
-
-def can_bind(value: Value) -> bool:
-    if not isinstance(value, np.ndarray) or value.dtype.hasobject:
-        return False
-    return ELEMENT_TYPES[dtype_name(value.dtype)].bits >= 8
-
-
-def ort_value(array: Any) -> Any:
-    if not is_foreign(array):
-        return ort.OrtValue.ortvalue_from_numpy(array)
-    code, raw = ELEMENT_TYPES[dtype_name(array.dtype)].code, to_raw(array)
-    value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, code)
-    if raw:
-        ctypes.memmove(value.data_ptr(), raw, len(raw))
-    return value
-
-
-def array_of(value: Any) -> Array:
-    dtype = DTYPE_BY_CODE[value.element_type()]
-    if ELEMENT_TYPES[dtype].in_numpy:
-        return np.asarray(value.numpy())
-    raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-    return from_raw(raw, dtype, tuple(value.shape())).copy()
+    settings = SessionSettings(CPU, cpu_budget(), spin=False, throwaway=True)
+    try:
+        return open_or_refuse(plain, settings, graph.ir_version), True
+    except InputError:
+        if provider == CPU or model.cpu_reference:
+            raise
+    return open_or_refuse(model, settings._replace(provider=provider), graph.ir_version), False

@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stress.errors import InputError, RejectedInput
-from stress.facts import Origin, Recipe
 from stress.graph.hints import Hints
-from stress.plan import Tolerance
 from stress.samples.draw import ALTERATIONS
 from stress.samples.overrides import Specs
-from stress.samples.recipes import FLOAT_RANGES, INTEGER_GUESSES, Cook, Guess
+from stress.samples.recipes import FLOAT_RANGES, INTEGER_GUESSES, Guess, RecipeBuilder
 from stress.samples.shapes import READINGS, REALISTIC, TINY, Sizing
 from stress.samples.source import SampleSource, varies
-from stress.tensors.compare import differences, nonfinite, size_of
+from stress.schema.errors import InputError, RejectedInput
+from stress.schema.facts import Origin, Recipe
+from stress.schema.plan import Tolerance
+from stress.schema.units import MB, show_shape
+from stress.tensors.differences import differences, nonfinite, size_of
 from stress.tensors.formats import SMALLER
 from stress.tensors.types import Values, require_memory
-from stress.units import MB, show_shape
 
 SEARCH_BUDGET_S = 30.0
 SAMPLE_BUDGET_S = 3.0
@@ -27,7 +27,7 @@ SAMPLE_BUDGET_S = 3.0
 SAMPLES, FEWER_SAMPLES = 5, 3
 # Not the run's own tolerance, which must not change the samples that it is applied to.
 CLEARLY = Tolerance(atol=1e-4, rtol=1e-2)
-COPIES = 4  # of each sample while it is prepared: inputs, trial outputs, baseline and a repeat
+COPIES = 4  # of each sample while it is prepared: inputs, throwaway outputs, baseline and a repeat
 
 
 class Rejected(Exception):
@@ -158,7 +158,7 @@ class Chooser:
 
     def recipe(self, specs: Specs, guess: Guess, file_sample: int | None) -> Recipe:
         given = set() if file_sample is None else set(self.source.given[file_sample])
-        return Cook(self.model, specs, self.hints, guess).recipe(given)
+        return RecipeBuilder(self.model, specs, self.hints, guess).recipe(given)
 
     def vet(self, recipe: Recipe, file_sample: int | None) -> list[Sample]:
         size = self.source.recipe_size(recipe) * COPIES

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stress.facts import Fill, TensorSpec
+from stress.schema.facts import Fill, TensorSpec
 from stress.tensors.types import Array, Value, dtype_name, is_float, numpy_dtype, widened
 
 SEQUENCE_LENGTH = 3

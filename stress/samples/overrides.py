@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from stress.errors import InputError, suggest
-from stress.facts import Dim, TensorSpec
-from stress.plan import ModelPlan
+from stress.schema.errors import InputError, suggest
+from stress.schema.facts import Dim, TensorSpec
+from stress.schema.plan import ModelPlan
+from stress.schema.units import show_shape
 from stress.tensors.conform import fits
-from stress.units import show_shape
 
 Specs = tuple[TensorSpec, ...]
 

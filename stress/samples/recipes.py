@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stress.errors import InputError
-from stress.facts import Fill, Recipe, TensorSpec
 from stress.graph.hints import Hints
-from stress.plan import ModelPlan, Shape
 from stress.samples.overrides import Specs
 from stress.samples.shapes import Sizing, cached_tokens, choose_shapes, is_length
+from stress.schema.errors import InputError
+from stress.schema.facts import Fill, Recipe, TensorSpec
+from stress.schema.plan import ModelPlan, Shape
 from stress.tensors.conform import converted
 from stress.tensors.types import ELEMENT_TYPES, integer_limits, is_float, widened
 
@@ -30,7 +30,7 @@ class Guess(NamedTuple):
     inverted_masks: bool = False
 
 
-class Cook:
+class RecipeBuilder:
     """Writes the recipe for one set of input sizes under one guess."""
 
     def __init__(

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from stress.facts import TensorSpec
 from stress.graph.hints import Hints
-from stress.plan import Shape
 from stress.samples.overrides import Specs, batch_axis
+from stress.schema.facts import TensorSpec
+from stress.schema.plan import Shape
 from stress.tensors.types import is_float
 
 # Each ladder starts with realistic work, then covers the usual minimum and multiple-of rules.

@@ -6,16 +6,16 @@ import zlib
 import numpy as np
 from msgspec.structs import replace
 
-from stress.errors import InputError
-from stress.facts import Fill, ModelInfo, Origin, Recipe
-from stress.plan import ModelPlan
 from stress.samples.draw import altered, draw_value, generator
 from stress.samples.overrides import Specs, variants, with_shapes
 from stress.samples.recipes import CONTROL_SIZE
+from stress.schema.errors import InputError
+from stress.schema.facts import Fill, ModelInfo, Origin, Recipe
+from stress.schema.plan import ModelPlan
+from stress.schema.units import counted
 from stress.tensors.conform import conform_input, conform_reference
 from stress.tensors.files import list_files, read_samples, reading
 from stress.tensors.types import Values, copied, raw_size
-from stress.units import counted
 
 
 class SampleSource:

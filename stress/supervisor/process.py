@@ -15,7 +15,7 @@ from queue import SimpleQueue
 
 import msgspec
 
-from stress.messages import Command, Event, Refused
+from stress.schema.messages import Command, Event, Refused
 
 LOG_LINES = 2000  # enough for a stack dump of every thread
 LINE_BYTES = 2000
@@ -33,13 +33,13 @@ class EngineProcess:
         self.number = number
         self.log: deque[str] = deque(maxlen=LOG_LINES)
         self.alive, self.busy, self.greeted = True, False, False
-        self.at_gate = False  # warmed up, and waiting for the other engines
+        self.ready = False  # warmed up, and waiting for the other engines
         self.dismissed = False  # we asked it to end, or ended it
         self.kill_at: float | None = None
         self.fatal_signal: str | None = None
         # The engine finds the modules that we find, and none in the user's folder. It does no
         # linear algebra of its own, so numpy needs no thread pool there.
-        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+        settings = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "stress.engine"],
             stdin=subprocess.PIPE,

@@ -1,31 +1,25 @@
-"""Take the engines through a plan's steps, and decide what a request to stop means."""
+"""Take the engines through a plan's stages, and decide what a request to stop means."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from queue import SimpleQueue
 
-from msgspec.structs import replace
-
-from stress.messages import Do, Exit, Pause
-from stress.plan import Action, Plan, Step
-from stress.results import Finding, Report, Snapshot, State
-from stress.supervisor.bundles import write_bundle
+from stress.schema.incidents import HangAtExit
+from stress.schema.messages import Exit, Pause
+from stress.schema.plan import Action, Plan, Stage
+from stress.schema.report import Report, Snapshot
+from stress.storage.folder import RunFolder
+from stress.supervisor.clock import Clock
 from stress.supervisor.engines import Engines
-from stress.supervisor.folder import RunFolder
-from stress.supervisor.ledger import Ledger
-from stress.supervisor.sensors import describe_machine
+from stress.supervisor.events import CutShort, Exiting, RunEnded, Signalled, StageBegan, StageEnded
+from stress.supervisor.monitor import Monitor
+from stress.supervisor.recorder import Recorder
+from stress.supervisor.state import RunState
+from stress.system.sensors import describe_machine
 
-# For each action: the state that it shows, its words, and how long after a signal it may go on.
-ACTIONS: dict[Action, tuple[State | None, str, float]] = {
-    "choose": ("loading", "choosing samples for", 0),
-    "load": ("loading", "loading", 0),
-    "start": ("baseline", "taking baselines of", 0),
-    "run": (None, "running", 3),
-    "explain": ("triage", "explaining the mismatch in", 7),
-    "stop": (None, "stopping", 7),
-    "unload": (None, "unloading", 7),
-}
+# The stages that still run after a signal, and until how many seconds after it.
+GRACE_S: dict[Action, float] = {"run": 3, "explain": 7, "stop": 7, "unload": 7}
 WINDING_DOWN = ("explain", "stop", "unload")
-MEMORY_AFTER = {"choose": "before_loading", "start": "after_loading", "run": "after_running"}
 EXIT_S = 5.0
 
 
@@ -35,141 +29,115 @@ class Supervisor:
     def __init__(
         self, plan: Plan, folder: RunFolder | None, on_log: Callable[[str], None] | None = None
     ) -> None:
-        self.plan, self.folder = plan, folder
-        self.ledger = Ledger(plan, describe_machine(), str(folder.path) if folder else None)
-        self.engines = Engines(self.ledger, folder, on_log)
+        self.plan, self.folder, self.on_log = plan, folder, on_log
+        self.state = RunState(plan, describe_machine(), str(folder.path) if folder else None)
+        self.clock, self.engines = Clock(), Engines(plan)
+        self.recorder = Recorder(folder, self.state, self.clock) if folder else None
+        self.monitor = Monitor(self.engines, self.state, self.clock, self.recorder)
         self.pauses: SimpleQueue[Pause] = SimpleQueue()
         self.signals: list[int] = []
         self.signalled_at: float | None = None
         self.started: set[int] = set()
 
     def snapshot(self) -> Snapshot:
-        return self.engines.snapshot()
+        return self.state.snapshot(self.clock.t)
 
     def pause(self, model: int, paused: bool) -> None:
         self.pauses.put(Pause(model, paused))
         self.engines.inbox.put(None)
 
     def stop(self, signal_number: int) -> None:
-        """The first call lets the engines drain; the second ends them at once."""
+        """The first call lets the engines finish their calls; the second ends them at once."""
         self.signals.append(int(signal_number))
         self.engines.inbox.put(None)
 
     def run(self) -> Report:
-        try:
-            self.engines.launch()
-            if self.folder:
-                self.folder.record(self.snapshot())
+        with ExitStack() as cleanup:
+            cleanup.callback(self.engines.close)
+            self.engines.launch(self.folder.path if self.folder else None, self.log)
+            if self.recorder:
+                self.recorder.thread.start()
+                cleanup.callback(self.recorder.stop)
             self.follow_plan()
             self.dismiss()
-        finally:
-            self.engines.close()
-        with self.engines.lock:
-            self.ledger.close(self.engines.t)
-            snapshot = self.snapshot()
-        if self.folder:
-            self.folder.record(snapshot)
-            for account in self.ledger.accounts:  # now with their causes
-                for _, failure in account.failures:
-                    write_bundle(self.folder, self.ledger, account, failure)
-        return snapshot.report
+        self.monitor.tell(RunEnded())
+        last = self.snapshot()
+        if self.recorder:
+            self.recorder.finish(last)
+        return last.report
 
     def follow_plan(self) -> None:
-        steps = self.plan.steps()
-        last_choice = max(n for n, step in enumerate(steps) if step.action == "choose")
-        for number, step in enumerate(steps):
-            self.react(step.action)
-            skipped = self.engines.halted and step.action not in WINDING_DOWN
-            if not skipped:
-                self.perform(step)
-            if step.action == "run" and (skipped or (self.signals and self.plan.bounded)):
-                self.ledger.ending.cut_short = True
+        stages = self.plan.stages()
+        last_choice = max(n for n, stage in enumerate(stages) if stage.action == "choose")
+        for number, stage in enumerate(stages):
+            self.react(stage.action)
+            skipped = self.engines.halted and stage.action not in WINDING_DOWN
+            if not skipped and (models := self.models_for(stage)):
+                self.perform(Stage(stage.action, models))
+            if stage.action == "run" and (skipped or (self.signals and self.plan.bounded)):
+                self.monitor.tell(CutShort())
             if number == last_choice:
                 self.refuse_unused_names()
-        self.note_memory("after_cleanup")
 
-    def perform(self, step: Step) -> None:
-        accounts, engines = self.ledger.accounts, self.engines
-        models = [model for model in step.models if engines.of(model).alive]
-        if step.action in WINDING_DOWN:
-            models = [model for model in models if model in self.started or not engines.halted]
-        if step.action == "explain":
-            models = [model for model in models if accounts[model].counts["mismatch"]]
-        if not models:
-            return
-        state, doing, _ = ACTIONS[step.action]
-        self.ledger.activity = (
-            doing if step.action == "run" else f"{doing} {accounts[models[0]].plan.name}"
-        )
-        before = {model: accounts[model].state for model in models}
-        for model in models:
-            accounts[model].state = state or before[model]
-        for engine in engines.alive:
-            if own := tuple(model for model in models if engines.of(model) is engine):
-                engine.busy = True
-                engine.send(Do(Step(step.action, own)))
-        while any(engine.busy for engine in engines.alive):
-            engines.pump()
-            self.react(step.action)
-        for model in models:
-            if accounts[model].state == state:
-                accounts[model].state = before[model]
-        self.take_stock(step.action, models)
+    def models_for(self, stage: Stage) -> tuple[int, ...]:
+        models = [model for model in stage.models if self.engines.of(model).alive]
+        if stage.action in WINDING_DOWN and self.engines.halted:
+            models = [model for model in models if model in self.started]
+        if stage.action == "explain":
+            models = [model for model in models if self.state.model(model).mismatches]
+        return tuple(models)
 
-    def take_stock(self, action: Action, models: list[int]) -> None:
-        for model in models if action in ("start", "run") else ():
-            account = self.ledger.accounts[model]
-            account.peak_memory = max(
-                account.peak_memory, self.engines.memory([self.engines.of(model)])
-            )
-            self.started.add(model)
-            if account.errors and not account.session:
-                account.state = "gave up"
-        if action == "run" and self.plan.script:
-            self.ledger.close_leg(models)
-        if action in MEMORY_AFTER:
-            self.note_memory(MEMORY_AFTER[action])
+    def perform(self, stage: Stage) -> None:
+        self.monitor.tell(StageBegan(stage))
+        self.engines.begin(stage)
+        while self.engines.busy:
+            self.monitor.wait()
+            self.react(stage.action)
+        self.monitor.tell(StageEnded(stage, self.monitor.memory()))
+        if stage.action == "start":
+            self.started.update(stage.models)
 
     def dismiss(self) -> None:
         """The runtime's own shutdown can crash or hang too."""
-        engines, self.ledger.activity = self.engines, "cleaning up"
-        engines.exiting = True
-        engines.tell_all(Exit())
-        deadline = engines.t + max(self.plan.timeout_s, EXIT_S)
-        while engines.alive and engines.t < deadline:
-            engines.pump()
+        self.monitor.tell(Exiting(self.monitor.memory()))
+        self.monitor.exiting = True
+        self.engines.tell_all(Exit())
+        deadline = self.clock.t + max(self.plan.timeout_s, EXIT_S)
+        while self.engines.alive and self.clock.t < deadline:
+            self.monitor.wait()
             self.react("unload")
-        if engines.alive:
-            message = "the engine did not exit after its models were unloaded"
-            self.ledger.incidents.append(Finding("hang", "fail", None, message, time_s=engines.t))
+        if self.engines.alive:
+            self.monitor.tell(HangAtExit())
 
     def react(self, action: Action) -> None:
         """Act on what other threads have asked for."""
-        engines, ending = self.engines, self.ledger.ending
+        engines, monitor = self.engines, self.monitor
         while not self.pauses.empty():
             pause = self.pauses.get()
             engines.of(pause.model).send(pause)
         if not self.signals:
             return
         if self.signalled_at is None:
-            ending.signal, self.signalled_at = self.signals[0], engines.t
+            self.signalled_at = self.clock.t
+            monitor.tell(Signalled(self.signals[0]))
             engines.halt()
-        insisted, busy = len(self.signals) > 1, any(engine.busy for engine in engines.alive)
-        overdue = engines.t >= self.signalled_at + ACTIONS[action][2] and (busy or engines.exiting)
+        insisted, waiting = len(self.signals) > 1, engines.busy or monitor.exiting
+        overdue = waiting and self.clock.t >= self.signalled_at + GRACE_S.get(action, 0)
         if engines.alive and (insisted or overdue):
             # Only an inference that is known to be slow may be left unfinished in a pass.
-            ending.cut_short |= insisted or action != "run"
-            engines.abandon()
+            if insisted or action != "run":
+                monitor.tell(CutShort())
+            monitor.abandon()
 
     def refuse_unused_names(self) -> None:
         """A name given for all models must fit at least one of them."""
-        first, *others = (account.unused_names for account in self.ledger.accounts)
+        first, *others = self.state.unused_names()
         for name, message in first.items():
             if all(name in unused for unused in others):
-                self.engines.refuse(f"{self.plan.models[0].name}: {message}")
+                self.monitor.refuse(f"{self.plan.models[0].name}: {message}")
 
-    def note_memory(self, moment: str) -> None:
-        """Where models take turns, the largest reading stands."""
-        if used := self.engines.memory(self.engines.alive):
-            used = max(used, getattr(self.ledger.memory, moment) or 0)
-            self.ledger.memory = replace(self.ledger.memory, **{moment: used})
+    def log(self, line: str) -> None:
+        if self.folder:
+            self.folder.log(line)
+        if self.on_log:
+            self.on_log(line)

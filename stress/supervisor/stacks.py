@@ -3,7 +3,7 @@
 import re
 from itertools import dropwhile, takewhile
 
-from stress.beacons import thread_key
+from stress.system.status import thread_key
 
 DUMP_START = re.compile(
     r"(Fatal Python error|Windows fatal exception|Stack \(most|(Current t|T)hread 0x)"

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from stress.errors import InputError
-from stress.facts import TensorSpec
+from stress.schema.errors import InputError
+from stress.schema.facts import TensorSpec
+from stress.schema.units import show_shape
 from stress.tensors.quantize import dequantize, quantize
 from stress.tensors.types import (
     Array,
@@ -18,7 +19,6 @@ from stress.tensors.types import (
     numpy_dtype,
     widened,
 )
-from stress.units import show_shape
 
 
 def conform(found: Any, spec: TensorSpec, depth: int = 0) -> Value:

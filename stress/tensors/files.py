@@ -14,9 +14,9 @@ from typing import Any, Literal, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from stress.errors import InputError, accessing, suggest
-from stress.facts import TensorSpec
-from stress.plan import EVERY_TENSOR, TensorFile, safe_file_name
+from stress.schema.errors import InputError, accessing, suggest
+from stress.schema.facts import TensorSpec
+from stress.schema.plan import EVERY_TENSOR, TensorFile, safe_file_name
 from stress.tensors.conform import as_stored
 from stress.tensors.formats import NOT_TENSORS, READERS, SMALLER, UNNAMED
 from stress.tensors.raw import raw_shapes, split_raw

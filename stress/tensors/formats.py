@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from stress.errors import InputError
-from stress.facts import TensorSpec
+from stress.schema.errors import InputError
+from stress.schema.facts import TensorSpec
+from stress.schema.units import MB, show_bytes
 from stress.tensors.types import Values, require_memory, widened
-from stress.units import MB, show_bytes
 
 UNNAMED = ""
 MAX_JSON_BYTES = 256 * MB

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from stress.tensors.compare import tensors_in
-from stress.tensors.types import Array, Values, bits_of, dtype_name, is_float
+from stress.tensors.differences import tensors_in
+from stress.tensors.types import ELEMENT_TYPES, Array, Values, bits_of, dtype_name, is_float
 
 ALL_ONES = 0xFFFF_FFFF_FFFF_FFFF  # as a float, a NaN that arithmetic does not produce
 PATTERN = 0xA5A5_A5A5_A5A5_A5A5
@@ -12,10 +12,11 @@ TELLING_BYTES = 12  # fewer could equal another sample's answer by chance
 
 def poison_for(expected: Array) -> Array:
     """A tensor that differs from `expected` in every element, under any sensible tolerance."""
-    bits = bits_of(expected)
-    mask = int(np.iinfo(bits.dtype).max)
+    bits, name = bits_of(expected), dtype_name(expected.dtype)
+    width = ELEMENT_TYPES[name].bits
+    mask = (1 << width) - 1
     poison: Array = np.asarray(bits ^ (1 if expected.dtype == bool else PATTERN & mask))
-    if is_float(dtype_name(expected.dtype)):
+    if is_float(name) and width >= 8:  # narrower floats have no NaN
         usable = ~np.isnan(expected) & (bits != mask)
         poison = np.where(usable, bits.dtype.type(ALL_ONES & mask), poison)
     return poison.view(expected.dtype)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from stress.facts import TensorSpec
-from stress.plan import Scaling
+from stress.schema.facts import TensorSpec
+from stress.schema.plan import Scaling
 from stress.tensors.types import Array, Values, integer_limits, numpy_dtype
 
 SCALED_TYPES = ("int8", "uint8", "int16", "uint16")

@@ -3,11 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from stress.errors import InputError
-from stress.facts import Dim, TensorSpec
-from stress.plan import Shape
+from stress.schema.errors import InputError
+from stress.schema.facts import Dim, TensorSpec
+from stress.schema.plan import Shape
+from stress.schema.units import show_shape
 from stress.tensors.types import Values, from_raw, raw_size
-from stress.units import show_shape
 
 
 def split_raw(data: bytes, specs: Sequence[TensorSpec]) -> Values:

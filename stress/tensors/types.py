@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stress.errors import InputError
-from stress.machine import available_memory
-from stress.units import MB, show_bytes
+from stress.schema.errors import InputError
+from stress.schema.units import MB, show_bytes
+from stress.system.memory import available_memory
 
 Array: TypeAlias = NDArray[Any]
 Value: TypeAlias = Array | list[Any] | dict[Any, Any] | None

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from stress.facts import Evidence, Trial
-from stress.results import Cause
-from stress.units import counted
+from stress.schema.facts import Evidence, Repeats
+from stress.schema.report import Cause
+from stress.schema.units import counted
 
 DECISIVE = 5  # wrong results that the solo runs should have shown, for their absence to count
 
@@ -42,7 +42,7 @@ def explain(seen: Evidence | None) -> Explanation:
         retry = {True: "A retry was right. ", False: "A retry was wrong too. ", None: ""}
         return Explanation(
             "unknown",
-            f"{retry[seen.retry_right]}The rest of triage runs when the load ends.",
+            f"{retry[seen.retry_right]}The rest of triage runs when the workers end.",
             "If the run ended before that, replay the failure.",
         )
     if alone.wrong and alone.distinct > 1 and later_wrong(fresh):
@@ -69,7 +69,8 @@ def explain(seen: Evidence | None) -> Explanation:
         )
     if alone.wrong:
         return unknown(
-            f"It was wrong in {tally(alone)} alone, and {tally(fresh)} in a new session."
+            f"It was wrong in {share_wrong(alone)} alone, "
+            f"and {share_wrong(fresh)} in a new session."
         )
     rate = seen.mismatches / max(1, seen.calls)
     if seen.had_company and seen.mismatches > 2 and rate * alone.runs >= DECISIVE:
@@ -125,12 +126,12 @@ def cpu_list(cpus: list[int]) -> str:
     return f"CPU{'s' * (len(cpus) > 1)} {', '.join(map(str, cpus))}"
 
 
-def later_wrong(trial: Trial) -> int:
-    return trial.wrong - trial.first_wrong
+def later_wrong(repeats: Repeats) -> int:
+    return repeats.wrong - repeats.first_wrong
 
 
-def tally(trial: Trial) -> str:
-    return f"{trial.wrong} of {trial.runs} runs"
+def share_wrong(repeats: Repeats) -> str:
+    return f"{repeats.wrong} of {repeats.runs} runs"
 
 
 def unknown(evidence: str) -> Explanation:

@@ -5,13 +5,13 @@ from itertools import pairwise
 from statistics import fmean, median, stdev
 from typing import NamedTuple
 
-from stress.results import ModelReport, Report
-from stress.units import MB, figure, show_bytes, show_ms
+from stress.schema.report import ModelReport, Report
+from stress.schema.units import MB, figure, show_bytes, show_ms
 
 BLOCKS = 5
 UNKNOWN_NOISE = 0.5  # for a run too short to show its own
 MEMORY_SLACK = 16 * MB
-LOAD_SETTINGS = (
+WORKER_SETTINGS = (
     "workers",
     "sessions",
     "pin",
@@ -47,7 +47,7 @@ def obstacles(a: Report, b: Report) -> Iterator[str]:
             yield f"--{setting} differs"
     wanted = {model.name: model for model in b.plan.models}
     for model in a.plan.models:
-        for setting in LOAD_SETTINGS if model.name in wanted else ():
+        for setting in WORKER_SETTINGS if model.name in wanted else ():
             if getattr(model, setting) != getattr(wanted[model.name], setting):
                 yield f"--{setting.replace('_', '-')} differs for {model.name}"
     for old, new in pairs(a, b):

@@ -1,9 +1,33 @@
 """Word the calls that went wrong as findings."""
 
-from stress.facts import Evidence, Failure, largest
-from stress.results import Finding
-from stress.units import counted
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from stress.schema.facts import Evidence, Failure, largest
+from stress.schema.report import Finding, ModelReport
+from stress.schema.units import counted
 from stress.verdict.causes import explain, tolerance_flags
+
+
+class FailedCalls(NamedTuple):
+    """What went wrong in one model's calls."""
+
+    kept: Sequence[tuple[float, Failure]]  # the first few of each kind, with their times
+    counts: Mapping[str, int]  # by kind, errors aside
+    errors: Mapping[str, int]  # by message
+    evidence: Evidence | None
+
+
+def call_findings(model: ModelReport, calls: FailedCalls) -> Iterator[Finding]:
+    for kind in ("mismatch", "reference", "nonfinite"):
+        if kept := [(t, failure) for t, failure in calls.kept if failure.kind == kind]:
+            failures, count = [failure for _, failure in kept], calls.counts.get(kind, 0)
+            yield wrong_output(model.name, failures, count, kept[0][0], calls.evidence)
+    firsts = {failure.text: (t, failure) for t, failure in calls.kept if failure.kind == "error"}
+    for text in dict.fromkeys([*firsts, *calls.errors]):
+        t, first = firsts.get(text, (0.0, None))
+        count = calls.errors.get(text, 1)
+        yield runtime_error(model.name, text, count, t, first, model.state == "gave up")
 
 
 def when(failure: Failure) -> str:

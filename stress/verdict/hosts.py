@@ -4,22 +4,37 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median_high
 
-from stress.results import Environment, Finding, ModelReport
-from stress.units import counted, figure
+from stress.schema.report import Environment, Finding, ModelReport
+from stress.schema.units import counted, figure
 
 SLOW_HOST = 1.5
 # How two hosts' baselines differ: None if they agree within the tolerance.
 Disagreement = Callable[[ModelReport, ModelReport], str | None]
 
 
+def compare_hosts(
+    rows: Sequence[ModelReport],
+    environments: dict[str, Environment],
+    disagreement: Disagreement | None,
+    t: float,
+) -> tuple[list[Finding], list[str]]:
+    """The findings and the notes. With no `disagreement`, outputs are not compared."""
+    groups, findings = peer_groups(rows, environments), list[Finding]()
+    for peers in groups:
+        findings += odd_outputs(peers, disagreement, 0.0) if disagreement else ()
+        findings += slow_hosts(peers, t)
+    alone = ", ".join(sorted({str(peers[0].host) for peers in groups if len(peers) == 1}))
+    return findings, [f"No peer with the same CPU, runtime and threads for {alone}."] * bool(alone)
+
+
 def peer_groups(
-    rows: Sequence[ModelReport], environments: dict[str | None, Environment]
+    rows: Sequence[ModelReport], environments: dict[str, Environment]
 ) -> list[list[ModelReport]]:
     """Rows that should give the same bits: one model on the same CPU, provider and runtime."""
     groups: dict[object, list[ModelReport]] = defaultdict(list)
     for row in rows:
         if row.session:
-            environment = environments[row.host]
+            environment = environments[str(row.host)]
             runtime = environment.versions.get("build"), environment.versions.get("onnxruntime")
             setup = row.session.provider, row.session.intra_threads
             groups[row.name, environment.cpu, runtime, setup].append(row)

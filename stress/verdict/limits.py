@@ -3,9 +3,9 @@
 import operator
 from collections.abc import Iterator, Sequence
 
-from stress.plan import ModelPlan, Plan, Requirement
-from stress.results import Finding, ModelReport, RequirementResult
-from stress.units import counted, figure, show_bytes, show_ms
+from stress.schema.plan import ModelPlan, Plan, Requirement
+from stress.schema.report import Finding, ModelReport, RequirementResult
+from stress.schema.units import counted, figure, show_bytes, show_ms
 
 RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 UNSERVED_SHARE = 0.05
@@ -125,7 +125,7 @@ def harness_note(plan: Plan, models: Sequence[ModelReport], gil: bool) -> str | 
             "checking outputs",
             "A larger --batch or more --workers loads the model more.",
         )
-        if not plan.compare:
+        if not plan.checks_outputs:
             work, remedy = "drawing inputs", "--compare 1 reuses samples, and is faster."
         return f"The harness, mostly {work}, took much of the time for {', '.join(slow)}. {remedy}"
     return None

@@ -1,22 +1,63 @@
 """The verdict. A pass has to be earned: every other path ends as something else."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from stress.plan import Plan
-from stress.results import Finding, ModelReport, Outcome
-from stress.units import counted
+from stress.schema.plan import Plan
+from stress.schema.report import SCHEMA, Environment, Finding, ModelReport, Report, Verdict
+from stress.schema.units import counted
 
 
-class Ending(Struct):
+class Ending(Struct, frozen=True):
     """How a run ended, as far as that is known."""
 
     over: bool = False
     cut_short: bool = False  # some of what was asked for was not done, or not seen to end
     signal: int | None = None
     refusal: str | None = None
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict
+    exit_code: int
+    reason: str
+
+
+class Heading(NamedTuple):
+    """What a report says of a run from its start."""
+
+    plan: Plan
+    environment: Environment
+    folder: str | None
+    started: str
+
+
+def make_report(
+    heading: Heading,
+    t: float,
+    models: tuple[ModelReport, ...],
+    findings: Iterable[Finding],
+    ending: Ending,
+) -> Report:
+    """A report with its verdict, for one machine or a cluster. The caller adds what else it has."""
+    in_order = sorted(findings, key=lambda finding: (finding.severity, finding.time_s))
+    return Report(
+        SCHEMA,
+        *decide(heading.plan, models, in_order, ending),
+        complete=ending.over,
+        seed=heading.plan.seed,
+        started=heading.started,
+        seconds=round(t, 3),
+        models=models,
+        findings=tuple(in_order),
+        environment=heading.environment,
+        plan=heading.plan,
+        folder=heading.folder,
+        stopped_by=ending.signal,
+    )
 
 
 def decide(
@@ -53,7 +94,7 @@ def what_was_checked(plan: Plan, models: Sequence[ModelReport], warnings: int) -
         if model.session
         for name in model.session.excused
     )
-    if not plan.compare:
+    if not plan.checks_outputs:
         text += " without error; outputs were not checked (--compare 0)"
     elif excused:
         text += (

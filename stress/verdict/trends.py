@@ -7,9 +7,9 @@ from statistics import fmean, median
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stress.plan import Plan
-from stress.results import Finding, ModelReport, Usage
-from stress.units import figure, show_bytes, show_ms
+from stress.schema.plan import Plan
+from stress.schema.report import Finding, ModelReport, Usage
+from stress.schema.units import figure, show_bytes, show_ms
 
 LEAK_MIN_S = 5.0
 DRIFT_MIN_S = 2.0
@@ -26,7 +26,7 @@ class Pace(Struct, frozen=True):
     mean_ms: float
 
 
-class Load(Struct, frozen=True):
+class Stretch(Struct, frozen=True):
     """What one engine did during a stretch."""
 
     models: tuple[str, ...]
@@ -84,12 +84,12 @@ def staircase(points: Sequence[tuple[float, float]], least: float) -> float | No
     return float(sum(sizes[1:]) / (times[-1] - times[0]))
 
 
-def can_judge_leaks(load: Load) -> bool:
-    enough = load.inferences >= MIN_INFERENCES and len(load.usage) >= 2 * SEGMENTS
-    return enough and load.seconds >= LEAK_MIN_S - 0.1
+def can_judge_leaks(stretch: Stretch) -> bool:
+    enough = stretch.inferences >= MIN_INFERENCES and len(stretch.usage) >= 2 * SEGMENTS
+    return enough and stretch.seconds >= LEAK_MIN_S - 0.1
 
 
-def leaks(load: Load, plan: Plan) -> dict[str, Finding]:
+def leaks(stretch: Stretch, plan: Plan) -> dict[str, Finding]:
     found = {}
     for field, what, least in (
         ("allocated_bytes", "memory", plan.leak_limit),
@@ -97,31 +97,34 @@ def leaks(load: Load, plan: Plan) -> dict[str, Finding]:
         ("threads", "the number of threads", HANDLE_LIMIT),
         ("open_files", "the number of open files", HANDLE_LIMIT),
     ):
-        points = [(u.t, value) for u in load.usage if (value := getattr(u, field)) is not None]
+        points = [(u.t, value) for u in stretch.usage if (value := getattr(u, field)) is not None]
         if points and (rate := growth(points, least)):
-            leak = leak_finding(load, what, field.endswith("bytes"), rate)
+            leak = leak_finding(stretch, what, field.endswith("bytes"), rate)
             # A week's soak can show a creep that would take years to matter.
             found[field] = replace(leak, severity="warn") if rate * YEAR_S < points[-1][1] else leak
     return found
 
 
-def leak_finding(load: Load, what: str, in_bytes: bool, per_second: float) -> Finding:
+def leak_finding(stretch: Stretch, what: str, in_bytes: bool, per_second: float) -> Finding:
     show, unit = (show_bytes, "bytes_") if in_bytes else (figure, "")
-    rates = {"hour": per_second * 3600, "inference": per_second * load.seconds / load.inferences}
-    if load.reloads:
-        rates["reload"] = per_second * load.seconds / load.reloads
-    alone = len(load.models) == 1
+    rates = {
+        "hour": per_second * 3600,
+        "inference": per_second * stretch.seconds / stretch.inferences,
+    }
+    if stretch.reloads:
+        rates["reload"] = per_second * stretch.seconds / stretch.reloads
+    alone = len(stretch.models) == 1
     return Finding(
         "leak",
         "fail",
-        load.models[0] if alone else None,
+        stretch.models[0] if alone else None,
         f"{what} grows by " + ", ".join(f"{show(rate)} per {per}" for per, rate in rates.items()),
-        evidence=f"It rose steadily up to the end of {load.seconds:.0f} s of constant load"
-        + ("." if alone else f" from {', '.join(load.models)}."),
+        evidence=f"It rose steadily up to the end of {stretch.seconds:.0f} s of constant load"
+        + ("." if alone else f" from {', '.join(stretch.models)}."),
         next_step="Run for longer to see if it levels off, then use a heap profiler."
         if alone
         else "Run with --isolate to see which model leaks.",
-        time_s=load.usage[-1].t,
+        time_s=stretch.usage[-1].t,
         figures={f"{unit}per_{per}": rate for per, rate in rates.items()},
     )
 
@@ -159,6 +162,11 @@ def slowdown(
         time_s=paces[-1].t,
         figures={"ratio": ratio},
     )
+
+
+def so_far(finding: Finding) -> Finding:
+    """A trend in a stretch that is still open is only a warning: it may yet level off."""
+    return replace(finding, severity="warn", message=f"so far, {finding.message}")
 
 
 def too_short(models: Sequence[ModelReport]) -> str | None:

@@ -1,0 +1,101 @@
+"""The payload: the files that hosts need, and the plan that names them."""
+
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stress.schema.errors import accessing
+from stress.schema.plan import ModelPlan, Plan, TensorFile
+from stress.schema.report import ModelReport
+
+
+def choosing_plan(plan: Plan, samples: Path) -> Plan:
+    """The controller chooses the samples on its own CPU, so that every host gets the same bytes."""
+    on_cpu: dict[str, object] = {
+        "provider": "cpu",
+        "provider_options": {},
+        "provider_library": None,
+        "device_id": None,
+    }
+    models = tuple(replace(model, pin=(), **on_cpu) for model in plan.models)
+    return replace(plan, models=models, isolate=False, save_samples=str(samples)).choosing_only()
+
+
+def pack_payload(
+    plan: Plan, described: Sequence[ModelReport], samples: Path, archive: Path
+) -> Plan:
+    """Zip what the plan needs. Returns the plan with paths that lead into the zip."""
+    placed: dict[str, str] = {}
+    with accessing(archive), zipfile.ZipFile(archive, "w", strict_timestamps=False) as payload:
+
+        def ship(path: str, beside: Sequence[str] = ()) -> str:
+            if path not in placed:
+                file, folder = Path(path), f"files/{len(placed)}"
+                for name in (file.name, *beside):
+                    payload.write(file.parent / name, f"{folder}/{name}")
+                placed[path] = f"{folder}/{file.name}"
+            return placed[path]
+
+        for file in samples.rglob("*.npz"):
+            payload.write(file, "samples" / file.relative_to(samples))
+        models = []
+        for model, seen in zip(plan.models, described, strict=True):
+            assert seen.info and seen.samples
+            library = model.provider_library
+            shipped = replace(
+                with_saved_samples(model, plan.checks_outputs, seen.samples.references > 0),
+                path=ship(model.path, seen.info.external_data),
+                custom_ops=tuple(map(ship, model.custom_ops)),
+                provider_library=library
+                if not library or library.isidentifier()
+                else ship(library),
+            )
+            models.append(shipped)
+    return replace(plan, models=tuple(models))
+
+
+def with_saved_samples(model: ModelPlan, checks_outputs: bool, has_references: bool) -> ModelPlan:
+    saved = (TensorFile("samples"),)
+    if not checks_outputs:  # hosts draw their own, from the same seed
+        return replace(model, inputs=saved if model.inputs else (), twin=False)
+    tolerance = model.reference_tolerance
+    return replace(
+        model,
+        inputs=saved,
+        references=saved if has_references else (),
+        twin=False,
+        shapes={},
+        dims={},
+        ranges={},
+        constants={},
+        batch=None,
+        samples=None,
+        cpu_reference=False,
+        ref_atol=tolerance.atol,
+        ref_rtol=tolerance.rtol,
+        tolerance_percent=None,
+    )
+
+
+def localized(plan: Plan, root: Path) -> Plan:
+    """The shipped plan, for a host that unpacked the payload in `root`."""
+
+    def here(files: tuple[TensorFile, ...]) -> tuple[TensorFile, ...]:
+        return tuple(TensorFile(str(root / file.path)) for file in files)
+
+    def moved(model: ModelPlan) -> ModelPlan:
+        library = model.provider_library
+        return replace(
+            model,
+            path=str(root / model.path),
+            inputs=here(model.inputs),
+            references=here(model.references),
+            custom_ops=tuple(str(root / path) for path in model.custom_ops),
+            provider_library=library
+            if not library or library.isidentifier()
+            else str(root / library),
+        )
+
+    return replace(plan, models=tuple(map(moved, plan.models)))

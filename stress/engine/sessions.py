@@ -1,0 +1,77 @@
+"""A model's sessions: one that its workers share, or one for each."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import perf_counter_ns as now
+
+from stress.runtime.session import Session, open_or_refuse
+from stress.runtime.settings import SessionSettings
+from stress.schema.errors import accessing
+from stress.schema.facts import Phase
+from stress.schema.plan import ModelPlan
+from stress.system.cpus import running_on
+from stress.system.memory import release_freed_memory
+from stress.system.status import WorkerStatus
+
+
+class Sessions:
+    def __init__(
+        self,
+        model: ModelPlan,
+        settings: SessionSettings,
+        cpus: tuple[int, ...],
+        statuses: list[WorkerStatus],
+    ) -> None:
+        self.model, self.settings, self.cpus, self.statuses = model, settings, cpus, statuses
+        self.content: bytes | None = None
+        self.open: list[Session | None] = []
+        self.load_ms = 0.0
+
+    def __len__(self) -> int:
+        return len(self.open)
+
+    def of(self, worker: int) -> Session:
+        session = self.open[worker % len(self.open)]
+        assert session
+        return session
+
+    def load(self) -> None:
+        must_be_apart = self.model.reload_every or not self.settings.allows_concurrent_runs
+        apart = self.model.sessions == "own" or (self.model.sessions is None and must_be_apart)
+        if self.model.reload_from == "memory":
+            with accessing(self.model.path):
+                self.content = Path(self.model.path).read_bytes()
+        for _ in range(self.model.workers if apart else 1):
+            started = time.perf_counter()
+            with self.loading(0):
+                self.open.append(open_or_refuse(self.model, self.settings))
+            self.load_ms = 1000 * (time.perf_counter() - started)
+
+    def unload(self) -> None:
+        with self.statuses[0].showing(Phase.CLEAN_UP):
+            self.open.clear()
+            self.content = None
+            release_freed_memory()
+
+    def reload(self, worker: int) -> tuple[int, int]:
+        """Replace a worker's session. Returns the nanoseconds taken to unload and to load."""
+        started = now()
+        with self.statuses[worker].showing(Phase.CLEAN_UP):
+            self.open[worker] = None
+        unload_ns = now() - started
+        release_freed_memory()
+        started = now()
+        self.open[worker] = self.fresh(worker, self.settings)
+        return unload_ns, now() - started
+
+    def fresh(self, worker: int, settings: SessionSettings) -> Session:
+        with self.loading(worker):
+            return Session(self.model, settings, self.content)
+
+    @contextmanager
+    def loading(self, worker: int) -> Iterator[None]:
+        # A session's own threads inherit the CPUs of the thread that creates it.
+        with self.statuses[worker].showing(Phase.LOADING), running_on(self.cpus):
+            yield

@@ -1,0 +1,108 @@
+"""One worker on one model: it decides when to call, and reports what was measured."""
+
+import sys
+from time import perf_counter_ns as now
+
+from msgspec.structs import replace
+
+from stress.engine.caller import Caller
+from stress.engine.model import Model
+from stress.engine.pacing import TimedQueue, request_queue
+from stress.engine.stopwatch import Stopwatch
+from stress.schema.facts import Phase
+from stress.schema.messages import Interval, WorkerState
+
+NEVER = sys.maxsize
+TURN_NS = 20_000_000  # how soon a worker notices a pause or the end
+EARLY_NS = 60_000  # what sleep overshoots by; a request this near is served without another one
+
+
+class ModelWorker:
+    def __init__(self, model: Model, number: int) -> None:
+        assert model.checker
+        self.model, self.number, self.context = model, number, model.context
+        plan = model.context.plan
+        self.caller = Caller(model, number)
+        self.quota = NEVER if plan.count is None else plan.share(model.plan.workers, number)
+        self.duration_ns = int(plan.duration_s * 1e9) if plan.duration_s else NEVER
+        self.report_ns = int(max(0.25, plan.threads_at_once / 256) * 1e9)
+        has_values = model.checker.checked_part(model.workload.steps[0].baseline)
+        self.checks_outputs = plan.checks_outputs and bool(has_values)
+        self.queue = request_queue(plan, model.plan, number, model.workload.source.key)
+        self.early_ns = EARLY_NS if model.plan.rate else 0
+        self.state: WorkerState = "running"
+        self.clock = Stopwatch(now())
+        self.reported_ns = 0
+
+    def warm_up(self) -> None:
+        caller, calls = self.caller, self.context.plan.warmup
+        caller.status.claim()
+        while caller.number < calls and not (caller.responder.gave_up or self.context.halted):
+            caller.call(calls - caller.number, now() + TURN_NS)
+            caller.meter.forget_calls()
+        self.model.failures.count_calls(caller.number)
+        caller.begin_phase(Phase.INFERENCE)
+
+    def begin(self, start: int) -> None:
+        self.clock, self.caller.responder.triage_ns = Stopwatch(start), 0
+        self.report()
+
+    def turn(self, most: int, until: int) -> int:
+        """Do what is due. Returns the nanoseconds for which there will be nothing to do."""
+        paused = self.model.index in self.context.paused and not self.context.halted
+        if paused or self.state == "paused":
+            return self.rest(paused)
+        caller, clock, responder = self.caller, self.clock, self.caller.responder
+        elapsed = clock.elapsed()
+        timed_out = elapsed >= self.duration_ns and (caller.number or self.queue)
+        if responder.gave_up or caller.number >= self.quota or timed_out or self.context.halted:
+            self.state = "gave up" if responder.gave_up else "done"
+            self.report()
+            return 0
+        if elapsed - self.reported_ns >= self.report_ns:
+            self.report()
+        if self.queue is None:
+            end = clock.origin + min(elapsed + TURN_NS, self.duration_ns)
+            caller.call(min(most, self.quota - caller.number), min(until, end))
+        elif (due := self.queue.take(elapsed + self.early_ns)) is not None:
+            self.serve(clock.origin + due)
+        elif isinstance(self.queue, TimedQueue):
+            return min(TURN_NS, int(self.queue.next_due) - elapsed - EARLY_NS)
+        if responder.has_news:
+            clock.leave_out(responder.triage_ns)
+            responder.has_news, responder.triage_ns = False, 0
+            self.report()
+        return 0
+
+    def serve(self, due: int) -> None:
+        caller, served = self.caller, self.caller.number
+        caller.call(1, NEVER)
+        if caller.number > served:
+            caller.meter.queued.append(max(caller.ended - due, caller.meter.service[-1]))
+
+    def rest(self, paused: bool) -> int:
+        state: WorkerState = "paused" if paused else "running"
+        if state != self.state:
+            self.state = state
+            (self.clock.stop if paused else self.clock.resume)()
+            self.report()
+        return TURN_NS if paused else 0
+
+    def leave_out(self, suspended_ns: int) -> None:
+        if self.state == "running":
+            self.clock.leave_out(suspended_ns)
+            self.caller.meter.leave_out(suspended_ns)
+
+    def report(self) -> None:
+        # A paced worker may only wake after its time is up.
+        latest = max(self.duration_ns, self.caller.ended - self.clock.origin)
+        elapsed = max(min(self.clock.elapsed(), latest), self.reported_ns)
+        seconds, self.reported_ns = (elapsed - self.reported_ns) / 1e9, elapsed
+        interval = Interval(self.model.index, self.number, self.state, seconds)
+        if isinstance(queue := self.queue, TimedQueue):
+            queue.admit(min(elapsed, self.duration_ns - 1))
+            interval = replace(interval, dropped=queue.dropped, backlog=len(queue.waiting))
+            queue.dropped = 0
+        interval = self.caller.meter.take(interval, self.checks_outputs)
+        self.model.failures.count_calls(interval.inferences)
+        self.context.send(interval)

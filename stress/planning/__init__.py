@@ -1,0 +1,1 @@
+"""From flags, plan files and Python arguments to a Plan."""

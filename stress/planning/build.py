@@ -1,0 +1,156 @@
+"""From models, folders, plan files and flags to one Plan.
+
+Later layers win: a plan's top, its [[model]] table, flags for all models, flags for one.
+"""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from stress.planning import values
+from stress.planning.discovery import MAX_MODELS, find_models
+from stress.planning.options import Flag, Settings
+from stress.planning.plan_file import Listed, read_plan
+from stress.schema.errors import InputError, suggest
+from stress.schema.plan import ModelPlan, Plan, TensorFile
+
+HEADLESS_S = 10.0
+LENGTH = {"count", "duration_s"}
+BY_NAME = ("shapes", "dims", "ranges", "constants")
+VALUE_CHECKS = ("references", "cpu_reference", "atol", "rtol")
+
+
+@dataclass
+class Draft:
+    name: str
+    path: str
+    case: Path | None = None  # its test case folder
+    plan_top: Settings = field(default_factory=dict)
+    plan_own: Settings = field(default_factory=dict)
+    flags: Settings = field(default_factory=dict)
+
+
+def build_plan(models: Sequence[str | Listed], flags: Sequence[Flag], open_ended: bool) -> Plan:
+    if not models:
+        raise InputError("name a model, or try `modelstress demo`. See `modelstress --help`.")
+    drafts: list[Draft] = []
+    run: Settings = {}
+    for given in models:
+        drafts += drafts_at(given, run) if isinstance(given, str) else listed_drafts(given, {})
+        if len(drafts) > MAX_MODELS:
+            raise InputError(
+                f"{drafts[-1].path}: over the limit of {MAX_MODELS} models. Split the run."
+            )
+    make_names_unique(drafts)
+    common = sort_flags(flags, drafts)
+    if common.keys() & LENGTH:  # -d 8h must not end at a plan's count of 5
+        run = {key: value for key, value in run.items() if key not in LENGTH}
+    run |= {key: value for key, value in common.items() if key not in ModelPlan.__struct_fields__}
+    in_turn = run.get("schedule") == "ordered" and len(drafts) > 1
+    if not run.keys() & LENGTH and (in_turn or not open_ended):
+        run["duration_s"] = HEADLESS_S
+    checks_outputs = run.get("compare", True)
+    return Plan(tuple(model_plan(draft, common, checks_outputs) for draft in drafts), **run)
+
+
+def drafts_at(given: str, run: Settings) -> list[Draft]:
+    """The models of a file, a folder or a plan. A plan adds its settings for the run to `run`."""
+    try:
+        path = Path(values.existing(given, Path()))
+    except ValueError as error:
+        raise InputError(f"{given}: {error}.") from None
+    if path.suffix.lower() == ".toml":
+        return read_drafts(path, run)
+    return [Draft(*model) for model in find_models(path)]
+
+
+def read_drafts(path: Path, run: Settings) -> list[Draft]:
+    top, listed = read_plan(path)
+    for key in top.keys() - set(ModelPlan.__struct_fields__):
+        if run.setdefault(key, top[key]) != top[key]:
+            raise InputError(f"{path}: the plans disagree about {key}. Set it in one of them.")
+    return [draft for entry in listed for draft in listed_drafts(entry, top)]
+
+
+def listed_drafts(entry: Listed, top: Settings) -> list[Draft]:
+    return [
+        Draft(entry.name or model.name, model.path, model.case, top, entry.settings)
+        for model in find_models(Path(entry.path))
+    ]
+
+
+def make_names_unique(drafts: list[Draft]) -> None:
+    for draft in drafts:  # macOS spells accents in file names otherwise than keyboards do
+        draft.name = unicodedata.normalize("NFC", draft.name)
+    # Names become folder names, and some file systems ignore case.
+    wanted, taken = {draft.name.lower() for draft in drafts}, set[str]()
+    for draft in drafts:
+        stem, number = draft.name, 1
+        while draft.name.lower() in taken or (number > 1 and draft.name.lower() in wanted):
+            number += 1
+            draft.name = f"{stem}-{number}"
+        taken.add(draft.name.lower())
+
+
+def sort_flags(flags: Sequence[Flag], drafts: list[Draft]) -> Settings:
+    """Give each model the flags that carry its name, and return the others."""
+    common: Settings = {}
+    for option, text in flags:
+        named = [draft for draft in drafts if text.startswith(f"{draft.name}:")]
+        owner = max(named, key=lambda draft: len(draft.name), default=None)
+        source = f"{option.flag} {text}"
+        if owner and not option.per_model:
+            raise InputError(f"{source}: it is for the whole run. Drop the model's name.")
+        try:
+            value = text.removeprefix(f"{owner.name}:") if owner else text
+            option.apply(owner.flags if owner else common, value, Path(), source)
+        except InputError as error:
+            prefix, names = text.partition(":")[0], [draft.name for draft in drafts]
+            if owner or ":" not in text or "=" in prefix or len(prefix) < 2 or prefix[0].isdigit():
+                raise
+            raise InputError(
+                f"{error} No model is named {prefix!r}. {suggest(prefix, names)}"
+            ) from None
+    return common
+
+
+def model_plan(draft: Draft, common: Settings, checks_outputs: bool) -> ModelPlan:
+    stored = layered(draft.plan_top, draft.plan_own)
+    typed = layered(common, draft.flags)
+    if draft.case and "inputs" not in stored | typed:
+        for side, key in (("input", "inputs"), ("output", "references")):
+            if any(draft.case.glob(f"test_data_set_*/{side}_*")):
+                stored.setdefault(key, [TensorFile(str(draft.case))])
+    # What a flag rules out, a file gives up.
+    for key in () if checks_outputs else VALUE_CHECKS:
+        stored.pop(key, None)
+    for one, other in (("references", "cpu_reference"), ("ref_rtol", "tolerance_percent")):
+        if typed.keys() & {one, other}:
+            stored = {key: value for key, value in stored.items() if key not in (one, other)}
+    settings = layered(stored, typed)
+    own = {
+        n for layer in (draft.plan_own, draft.flags) for key in BY_NAME for n in layer.get(key, ())
+    }
+    sizes = (*settings.get("shapes", {}).values(), *settings.get("dims", {}).values())
+    if any(len(each) > values.MAX_SHAPES for each in sizes):
+        raise InputError(f"{draft.name}: over the limit of {values.MAX_SHAPES} shapes. Give fewer.")
+    settings |= {
+        "name": draft.name,
+        "path": draft.path,
+        "test_case": draft.case is not None,
+        "shared_names": sorted({n for key in BY_NAME for n in settings.get(key, ())} - own),
+        "requirements": [r for same in settings.get("requirements", {}).values() for r in same],
+    }
+    return msgspec.convert(settings, ModelPlan)
+
+
+def layered(below: Settings, above: Settings) -> Settings:
+    both = {key: below[key] | above[key] for key in above if isinstance(below.get(key), dict)}
+    for key in below.keys() & above.keys() & {"inputs", "references"}:
+        # Files that name their tensors replace only those tensors' files.
+        if None not in (named := {file.tensor for file in above[key]}):
+            both[key] = [f for f in below[key] if f.tensor and f.tensor not in named] + above[key]
+    return below | above | both

@@ -1,0 +1,185 @@
+"""Every option that shapes a Plan. Flags, plan files and --help all come from this table."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stress.planning import values
+from stress.schema.errors import InputError
+from stress.schema.plan import MAX_WORKERS, ModelPlan
+from stress.schema.units import parse_bytes, parse_cpus, parse_number, parse_seconds, parse_whole
+
+Settings = dict[str, Any]
+TAKE_PATHS = (values.tensor_files, values.libraries, values.library_or_package, values.empty_folder)
+
+
+class Option(NamedTuple):
+    flags: str
+    metavar: str  # empty for a switch
+    field: str
+    parse: Callable[..., Any]
+    help: str
+
+    @property
+    def flag(self) -> str:
+        return self.flags.split()[-1]
+
+    @property
+    def key(self) -> str:
+        """Its name in a plan file."""
+        return self.flag.removeprefix("--").removeprefix("no-").replace("-", "_")
+
+    @property
+    def per_model(self) -> bool:
+        return self.field in ModelPlan.__struct_fields__
+
+    def apply(self, settings: Settings, text: str, base: Path, source: str) -> None:
+        try:
+            value = self.parse(text, base) if self.parse in TAKE_PATHS else self.parse(text)
+        except (ValueError, OSError) as error:
+            raise InputError(f"{source}: {error}{'.' * (str(error)[-1] != '?')}") from None
+        settings[self.field] = added(settings.get(self.field), value)
+
+
+Flag = tuple[Option, str]  # an option, and its value as typed
+
+
+def added(before: Any, value: Any) -> Any:
+    if isinstance(before, dict):
+        return before | {key: added(before.get(key), item) for key, item in value.items()}
+    return before + value if isinstance(before, list) else value
+
+
+def whole(least: int, most: int = 10**15) -> Callable[[str], int]:
+    return partial(parse_whole, least=least, most=most)
+
+
+ratio = partial(parse_number, least=1, exclusive=True)
+switch = values.switch
+
+# fmt: off
+GROUPS = {
+    "how long": [
+        Option("-c --count", "N", "count", whole(1),
+               "measured inferences per model"),
+        Option("-d --duration", "TIME", "duration_s", values.duration,
+               "30s, 1h30m or forever (default: until q, or 10s headless)"),
+        Option("--warmup", "N", "warmup", whole(0),
+               "checked but unmeasured inferences per worker (default 5)"),
+        Option("--fail-fast", "", "fail_fast", switch,
+               "stop at the first failure"),
+        Option("--timeout", "TIME", "timeout_s", parse_seconds,
+               "an inference this long is a hang (default 60s)"),
+        Option("--load-timeout", "TIME", "load_timeout_s", parse_seconds,
+               "the same for loading (default 10m)"),
+    ],
+    "inputs": [
+        Option("--input", "[TENSOR=]PATH", "inputs", values.tensor_files,
+               ".bin, .npy, .npz, .pb, .json or a folder of samples"),
+        Option("--shape", "NAME=1x3x64x64", "shapes", values.shapes,
+               "an input's shape; repeat it to rotate several"),
+        Option("--dim", "NAME=N[,N...]", "dims", values.dims,
+               "the size of a named dimension"),
+        Option("--batch", "N", "batch", whole(1),
+               "the size of the batch dimension (default 1)"),
+        Option("--range", "NAME=LOW:HIGH", "ranges", values.value_range,
+               "draw an input evenly from this range"),
+        Option("--constant", "NAME=VALUE", "constants", values.setting,
+               "hold an input at a value, or a list of values"),
+        Option("--samples", "N", "samples", whole(2, 100_000),
+               "random samples to rotate (default 5)"),
+        Option("--seed", "N", "seed", whole(0),
+               "for the random samples (default 1)"),
+        Option("--no-twin", "", "twin", switch,
+               "do not add an altered twin to a lone input file"),
+        Option("--quantize", "auto|SCALE[:ZERO]", "quantize", values.scaling,
+               "input files hold float32, to be quantized"),
+        Option("--dequantize", "auto|SCALE[:ZERO]", "dequantize", values.scaling,
+               "reference files hold float32"),
+        Option("--time-quantization", "", "time_quantization", switch,
+               "count both conversions in the latency"),
+        Option("--save-samples", "DIR", "save_samples", values.empty_folder,
+               "record inputs and outputs for --input and --reference"),
+    ],
+    "checks": [
+        Option("-p --compare", "0|1", "compare", switch,
+               "0: fresh inputs each time, and no output checks"),
+        Option("--atol", "X", "atol", parse_number,
+               "absolute tolerance between runs (default: bit for bit)"),
+        Option("--rtol", "X", "rtol", parse_number,
+               "relative tolerance between runs"),
+        Option("--reference", "[TENSOR=]PATH", "references", values.tensor_files,
+               "expected outputs, in any format that --input takes"),
+        Option("--cpu-reference", "", "cpu_reference", switch,
+               "expect what the CPU gives (atol 1e-3, rtol 1e-2)"),
+        Option("--ref-atol", "X", "ref_atol", parse_number,
+               "absolute tolerance against references (default: exact)"),
+        Option("--ref-rtol", "X", "ref_rtol", parse_number,
+               "relative tolerance against references"),
+        Option("--tolerance", "PERCENT", "tolerance_percent", values.percent,
+               "--ref-rtol as a percentage"),
+        Option("--require", "RULE", "requirements", values.requirement,
+               "'p99<50ms', 'throughput>100/s' or 'memory<2GB'"),
+        Option("--slowdown-fail", "RATIO", "slowdown_fail", ratio,
+               "latency drift that fails (default 3)"),
+        Option("--slowdown-warn", "RATIO", "slowdown_warn", ratio,
+               "latency drift that warns (default 1.5)"),
+        Option("--leak-limit", "SIZE", "leak_limit", parse_bytes,
+               "steady growth that is a leak (default 2MB)"),
+    ],
+    "workers and pacing": [
+        Option("--workers", "N", "workers", whole(1, MAX_WORKERS),
+               "threads per model (default 1)"),
+        Option("--sessions", "shared|own", "sessions", values.one_of("shared", "own"),
+               "one session for a model's workers, or one each"),
+        Option("--pin", "CPUS", "pin", parse_cpus,
+               "keep each worker on one of these CPUs, as in 0,2-5"),
+        Option("--schedule", "KIND", "schedule",
+               values.one_of("concurrent", "ordered", "interleave"),
+               "concurrent (default), ordered or interleave"),
+        Option("--rate", "PER_SECOND", "rate", values.rate,
+               "requests per second and model (default: flat out)"),
+        Option("--arrivals", "KIND", "arrivals", values.one_of("constant", "poisson"),
+               "constant (default) or poisson"),
+        Option("--burst", "N", "burst", whole(1, 1_000_000),
+               "requests that fall due at once"),
+        Option("--queue-size", "N", "queue_size", whole(1, 1_000_000),
+               "requests that may wait per worker (default 10000)"),
+        Option("--reload-every", "N", "reload_every", whole(1),
+               "destroy and re-create the session every N inferences"),
+        Option("--reload-from", "file|memory", "reload_from", values.one_of("file", "memory"),
+               "where a reload reads the model (default file)"),
+        Option("--isolate", "", "isolate", switch,
+               "a process per model, so that the rest survive a crash"),
+    ],
+    "runtime": [
+        Option("--provider", "NAME", "provider", str.strip,
+               "cpu (default), cuda, openvino, ..."),
+        Option("--provider-option", "KEY=VALUE", "provider_options", values.runtime_setting,
+               "passed to the provider"),
+        Option("--provider-library", "LIB", "provider_library", values.library_or_package,
+               "a plug-in provider's library or Python package"),
+        Option("--device-id", "N", "device_id", whole(0, 1024),
+               "which of the provider's devices"),
+        Option("--custom-ops", "LIB", "custom_ops", values.libraries,
+               "a library of custom operators"),
+        Option("--intra-threads", "N", "intra_threads", whole(0, 1024),
+               "per session; 0 is the runtime's default (default: a share)"),
+        Option("--optimization", "LEVEL", "optimization",
+               values.one_of("none", "basic", "extended", "all"),
+               "none, basic, extended or all (default)"),
+        Option("--session-config", "KEY=VALUE", "session_config", values.runtime_setting,
+               "a session configuration entry"),
+        Option("--no-deterministic", "", "deterministic", switch,
+               "turn the runtime's deterministic mode off"),
+        Option("-s --shmsize", "SIZE", "shmsize", parse_bytes,
+               "all models share one memory arena of at most this size"),
+    ],
+    "output": [
+        Option("-v --verbose", "[LEVEL]", "verbose", whole(0, 3),
+               "1 shows the runtime's warnings; 2 and 3 show more"),
+    ],
+}
+# fmt: on
+OPTIONS = [option for group in GROUPS.values() for option in group]

@@ -1,0 +1,170 @@
+"""Parsers for option values. Each raises ValueError with what it expects.
+
+Lists add up when an option is repeated; any other value replaces the one before.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from stress.schema.plan import EVERY_TENSOR, Requirement, Scaling, Shape, TensorFile
+from stress.schema.units import (
+    LARGEST,
+    NUMBER,
+    parse_bytes,
+    parse_number,
+    parse_seconds,
+    parse_whole,
+)
+
+LATENCIES = ("min", "mean", "p50", "p90", "p99", "p999", "max")
+SPELLINGS = {"p99.9": "p999", "median": "p50", "avg": "mean"}
+MAX_SHAPES = 64
+
+
+def switch(text: str) -> bool:
+    words = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+    if text.strip().lower() not in words:
+        raise ValueError("expected 1 or 0, true or false")
+    return words[text.strip().lower()]
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if (word := text.strip().lower()) not in choices:
+            raise ValueError(f"expected {' or '.join(choices)}")
+        return word
+
+    return parse
+
+
+def duration(text: str) -> float | None:
+    return None if text.strip().lower() == "forever" else parse_seconds(text)
+
+
+def rate(text: str) -> float:
+    return parse_number(text.strip().removesuffix("/s"), 1e-6)
+
+
+def percent(text: str) -> float:
+    return parse_number(text.strip().removesuffix("%"))
+
+
+def assignment(text: str, form: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not name.strip() or not value.strip():
+        raise ValueError(f"expected {form}")
+    return name.strip(), value.strip()
+
+
+def setting(text: str) -> dict[str, str]:
+    return dict([assignment(text, "NAME=VALUE")])
+
+
+def runtime_setting(text: str) -> dict[str, str]:
+    if ":" in text.partition("=")[0]:  # the runtime would ignore a misspelt model's name
+        raise ValueError("expected KEY=VALUE or MODEL:KEY=VALUE")
+    return setting(text)
+
+
+def shape(text: str) -> Shape:
+    if text == "scalar":
+        return ()
+    sizes = re.split(r"\s*[x\N{MULTIPLICATION SIGN},]\s*", text.lower().strip("[]() "))
+    if len(sizes) > 32 or not all(re.fullmatch(r"\d{1,12}", size) for size in sizes):
+        raise ValueError("expected sizes such as NAME=1x3x224x224")
+    return tuple(map(int, sizes))
+
+
+def shapes(text: str) -> dict[str, list[Shape]]:
+    """Commas separate shapes that are written with x, and otherwise the sizes of one shape."""
+    name, value = assignment(text, "NAME=1x3x224x224")
+    several = value.split(",") if "x" in value.lower() else [value]
+    return {name: [shape(part.strip()) for part in several[: MAX_SHAPES + 1]]}
+
+
+def dims(text: str) -> dict[str, list[int]]:
+    name, value = assignment(text, "NAME=N")
+    return {name: [parse_whole(part, 0) for part in value.split(",")]}
+
+
+def value_range(text: str) -> dict[str, tuple[float, float]]:
+    name, value = assignment(text, "NAME=LOW:HIGH")
+    ends = re.split(r"\s*[:,]\s*", value.strip("[]() "))
+    low, high = (parse_number(end, -LARGEST) for end in ends) if len(ends) == 2 else (1.0, 0.0)
+    if low > high:
+        raise ValueError("expected NAME=LOW:HIGH, with LOW no larger than HIGH")
+    return {name: (low, high)}
+
+
+def scaling(text: str) -> dict[str, Scaling]:
+    name, _, value = text.rpartition("=")
+    if value.strip().lower() == "auto":
+        return {name or EVERY_TENSOR: Scaling()}
+    match = re.fullmatch(rf"({NUMBER})(?: *: *(-?\d{{1,6}}))?", value.strip().lower())
+    if not match or not 1e-37 < float(match[1]) < 1e37:
+        raise ValueError("expected auto, or a scale above 0 and an optional zero point: 0.02:128")
+    return {name or EVERY_TENSOR: Scaling(float(match[1]), int(match[2] or 0))}
+
+
+def requirement(text: str) -> dict[str, list[Requirement]]:
+    match = re.fullmatch(r"\s*([\w.-]+)\s*(<=|>=|<|>)\s*(.+?)\s*", text)
+    if not match:
+        raise ValueError("expected a form such as 'p99<50ms', in quotes because of the shell")
+    metric, relation, amount = match[1].lower(), match[2], match[3]
+    metric = SPELLINGS.get(metric, metric)
+    if metric not in (known := (*LATENCIES, "throughput", "memory")):
+        raise ValueError(f"there is no metric {metric!r}. Choose from {', '.join(known)}")
+    example = {"throughput": "/s", "memory": "MB"}.get(metric, "ms")
+    if re.fullmatch(NUMBER, amount.lower()):
+        raise ValueError(f"{amount} needs a unit, as in {amount}{example}")
+    if metric == "throughput":
+        limit = parse_number(amount.removesuffix("/s"))
+    else:
+        limit = parse_bytes(amount) if metric == "memory" else 1000 * parse_seconds(amount)
+    found: Any = Requirement(f"{match[1]}{relation}{amount}", metric, relation, limit)  # type: ignore[arg-type]
+    return {metric + relation[0]: [found]}
+
+
+def locate(text: str, base: Path) -> str:
+    """An absolute path. Links stay as they are, since weights lie beside the link."""
+    if not text.isprintable():
+        raise ValueError(
+            "the path holds a control character or bytes that are not UTF-8. In a plan, write "
+            "paths with / or in 'single quotes'"
+        )
+    path = base / os.path.expanduser(text)
+    if not os.path.exists(path) and os.path.exists(other := base / text.replace("\\", "/")):
+        path = other  # a plan that was written on Windows
+    return str(path.absolute())
+
+
+def existing(text: str, base: Path) -> str:
+    if not text or not os.path.exists(path := locate(text, base)):
+        where = "" if base == Path() else f" in {base}"
+        raise ValueError(f"there is no such file or folder{where}. Check the path")
+    return path
+
+
+def tensor_files(text: str, base: Path) -> list[TensorFile]:
+    if "=" in text and not os.path.exists(locate(text, base)):
+        tensor, path = assignment(text, "PATH or TENSOR=PATH")
+        return [TensorFile(existing(path, base), tensor)]
+    return [TensorFile(existing(text, base))]
+
+
+def libraries(text: str, base: Path) -> list[str]:
+    return [existing(text, base)]
+
+
+def library_or_package(text: str, base: Path) -> str:
+    return text if text.isidentifier() else existing(text, base)
+
+
+def empty_folder(text: str, base: Path) -> str:
+    path = locate(text, base)
+    if os.path.exists(path) and (not os.path.isdir(path) or os.listdir(path)):
+        raise ValueError("it is not an empty folder, and nothing is overwritten. Name a new one")
+    return path

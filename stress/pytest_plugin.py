@@ -1,0 +1,31 @@
+"""The `modelstress` fixture. Every pytest run imports this file, so it imports next to nothing."""
+
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from stress.planning.arguments import ModelArgument
+    from stress.schema.report import Report
+
+
+class Tester:
+    """The API's functions, each of which fails the test unless its verdict is a pass."""
+
+    __test__ = False
+
+    def run(self, *models: "ModelArgument", **options: Any) -> "Report":
+        __tracebackhide__ = True
+        from stress.api import run
+        from stress.report.summary import plain_verdict
+
+        report = run(*models, **options)
+        if report.verdict != "pass":
+            pytest.fail(plain_verdict(report), pytrace=False)
+        return report
+
+
+@pytest.fixture
+def modelstress() -> Tester:
+    """`modelstress.run(...)`, which fails the test with the findings and keeps the run folder."""
+    return Tester()

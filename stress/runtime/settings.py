@@ -1,0 +1,71 @@
+"""How a session is set up: its provider, its threads and its options."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stress.runtime.ort import error_text, ort
+from stress.runtime.providers import CPU, ONE_RUN_AT_A_TIME, find_provider
+from stress.schema.errors import InputError
+from stress.schema.plan import ModelPlan, Plan
+from stress.system.limits import cpu_budget
+
+LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED"}
+LEVELS |= {"all": "ENABLE_ALL"}
+LOG_WARNINGS, LOG_NOTHING = 2, 4
+
+
+class SessionSettings(NamedTuple):
+    provider: str
+    intra_threads: int
+    spin: bool = True
+    shared_arena: bool = False
+    verbose: int = 0
+    throwaway: bool = False
+
+    @property
+    def on_device(self) -> bool:
+        return self.provider != CPU
+
+    @property
+    def allows_concurrent_runs(self) -> bool:
+        return self.provider not in ONE_RUN_AT_A_TIME
+
+
+def settings_for(model: ModelPlan, plan: Plan) -> SessionSettings:
+    cpus, threads = cpu_budget(), model.intra_threads
+    if threads is None:  # a pinned worker is meant to keep its work on its CPU
+        threads = 1 if model.pin else max(1, cpus // plan.threads_at_once)
+    spin = threads * plan.threads_at_once <= cpus  # true for 0, the runtime's own defaults
+    return SessionSettings(find_provider(model), threads, spin, bool(plan.shmsize), plan.verbose)
+
+
+def session_options(model: ModelPlan, settings: SessionSettings, from_memory: bool) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = settings.intra_threads
+    options.use_deterministic_compute = model.deterministic
+    level = f"ORT_{LEVELS[model.optimization]}"
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
+    options.log_severity_level = max(0, LOG_WARNINGS - max(0, settings.verbose - 1))
+    if settings.throwaway:
+        options.log_severity_level = LOG_NOTHING
+    config = {"session.record_ep_graph_assignment_info": "1"}
+    if not settings.spin:
+        config["session.intra_op.allow_spinning"] = "0"
+    if settings.shared_arena:
+        config["session.use_env_allocators"] = "1"
+    if from_memory:
+        folder = str(Path(model.path).parent)
+        config["session.model_external_initializers_file_folder_path"] = folder
+    if settings.provider == "DmlExecutionProvider":
+        options.enable_mem_pattern = False
+    for key, value in (config | model.session_config).items():
+        options.add_session_config_entry(key, value)
+    for library in model.custom_ops:
+        try:
+            options.register_custom_ops_library(library)
+        except Exception as error:
+            raise InputError(
+                f"cannot load the custom operators in {library}: {error_text(error)}. Name a "
+                "shared library built for this machine."
+            ) from None
+    return options

@@ -1,0 +1,32 @@
+"""The one error that users see, and helpers that word it."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from os import PathLike
+
+
+class InputError(Exception):
+    """A run cannot start. The message names the file or option, the cause and the remedy."""
+
+
+class RejectedInput(InputError):
+    """A user's input file was read, and the model returns an error for it."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid word, or lists the valid ones."""
+    valid = list(choices)
+    if nearest := difflib.get_close_matches(word.lower(), valid, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    listed = ", ".join(valid[:12]) + (", ..." if len(valid) > 12 else "")
+    return f"Choose from: {listed}." if valid else "There are none."
+
+
+@contextmanager
+def accessing(path: str | PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise InputError(f"{path}: {cause}. Check the path and its permissions.") from None

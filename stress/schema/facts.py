@@ -1,0 +1,177 @@
+"""What an engine learns about a model and its failures. Plain data, kept in reports and bundles."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from stress.schema.plan import Scaling, Shape
+
+Dim = int | str | None  # fixed, dynamic with a name, or dynamic without one
+FailureKind = Literal["mismatch", "reference", "nonfinite", "error", "crash", "hang"]
+
+
+class Phase(IntEnum):
+    IDLE = 0
+    LOADING = 1
+    CHOOSING_SAMPLES = 2
+    FIRST_INFERENCE = 3  # on a device, where it may compile the model
+    BASELINE = 4
+    WARM_UP = 5
+    INFERENCE = 6
+    TRIAGE = 7
+    CLEAN_UP = 8
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_up", "-up").replace("_", " ")
+
+
+class TensorSpec(Struct, frozen=True, omit_defaults=True):
+    """An input or output. `dtype` and `shape` are those of the tensors inside any containers."""
+
+    name: str
+    dtype: str
+    shape: tuple[Dim, ...] | None  # None: unknown rank
+    containers: tuple[str, ...] = ()  # "optional", "sequence" or "map", outermost first
+    key_dtype: str | None = None
+    own_scaling: Scaling | None = None  # from the model's quantize and dequantize nodes
+    scaling: Scaling | None = None  # set when this tensor's files hold float32
+
+
+class Fill(Struct, frozen=True, omit_defaults=True):
+    """How one input of a sample is made."""
+
+    name: str
+    shape: Shape
+    kind: Literal["normal", "uniform", "constant", "positions", "choice", "file"]
+    low: int | float = 0
+    high: int | float = 0
+    values: tuple[int | float | str, ...] = ()
+    reason: str = ""
+
+
+Recipe = tuple[Fill, ...]
+
+
+class Origin(Struct, frozen=True):
+    """Enough to build a sample again, so that a crash does not take its inputs with it."""
+
+    recipe: Recipe
+    draw: int
+    file_sample: int | None = None
+    twin: int = 0  # above 0: which alteration was applied to the file's values
+
+
+class ModelInfo(Struct, frozen=True):
+    sha256: str
+    size: int
+    external_data: tuple[str, ...]
+    opsets: dict[str, int]
+    nodes: int
+    random_operators: tuple[str, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
+class SampleInfo(Struct, frozen=True):
+    count: int
+    from_files: int
+    twins: int
+    references: int
+    unreferenced: tuple[str, ...]  # outputs that the references leave out
+    recipes: tuple[Recipe, ...]
+    output_shapes: tuple[Shape | None, ...]  # for the first sample; null for a container
+    sha256: str
+
+
+class SessionInfo(Struct, frozen=True):
+    provider: str
+    nodes_by_provider: dict[str, int]
+    intra_threads: int  # 0: the runtime's default
+    sessions: int
+    deterministic: bool
+    load_ms: float
+    solo_ms: float
+    preallocated: bool
+    excused: tuple[str, ...]  # random outputs, checked for type, rank and finite values only
+    weaknesses: tuple[tuple[str, str], ...]  # each with its remedy
+    baseline_sha256: str
+
+
+class Element(Struct, frozen=True):
+    index: Shape
+    expected: str
+    actual: str
+    differing_bits: str
+
+
+class Difference(Struct, frozen=True):
+    """How one output departs from what was expected."""
+
+    output: str
+    summary: str
+    differing: int = 0
+    size: int = 0
+    elements: tuple[Element, ...] = ()  # the first few
+    # The least of each that passes by itself; None when no value would.
+    atol_needed: float | None = None
+    rtol_needed: float | None = None
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    """One call that went wrong."""
+
+    kind: FailureKind
+    phase: str
+    inference: int  # counted from 1 within its phase and worker
+    worker: int
+    sample: int | None
+    time: str
+    cpu: int | None = None
+    text: str = ""  # the runtime's error message
+    differences: tuple[Difference, ...] = ()
+    signal: str | None = None
+    stack: str = ""
+    log: tuple[str, ...] = ()
+    bundle: str | None = None  # relative to the run folder
+
+
+class Repeats(Struct, frozen=True):
+    """What came of running one sample again and again under one condition."""
+
+    runs: int = 0
+    wrong: int = 0
+    distinct: int = 0
+    first_wrong: bool = False
+
+
+class Evidence(Struct, frozen=True):
+    """What triage saw. What it did not get to keeps its default."""
+
+    mismatches: int = 0
+    calls: int = 0
+    on_first_call: int = 0  # mismatches on a session's very first call
+    unwritten: bool = False
+    holds_sample: int | None = None  # the wrong values are this other sample's baseline
+    retry_right: bool | None = None
+    reloaded: bool = False  # the failing session was gone before the workers ended
+    had_company: bool = False
+    random_operator: bool = False  # the wrong output depends on one
+    sessions: int = 1
+    alone: Repeats = Repeats()
+    fresh: Repeats = Repeats()
+    cpu_answers: dict[int, tuple[int, ...]] = {}  # per CPU, its results; equal numbers are equal
+    atol_needed: float | None = 0.0
+    rtol_needed: float | None = 0.0
+
+
+def largest(needs: Iterable[float | None]) -> float | None:
+    """The tolerance that covers all these needs; None if one cannot be covered."""
+    most = 0.0
+    for need in needs:
+        if need is None:
+            return None
+        most = max(most, need)
+    return most

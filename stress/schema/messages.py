@@ -1,0 +1,122 @@
+"""What the supervisor and an engine say to each other, as lines of JSON."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stress.schema.facts import Evidence, Failure, ModelInfo, Origin, SampleInfo, SessionInfo
+from stress.schema.histogram import Histogram
+from stress.schema.plan import Plan, Stage
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Setup(Message, frozen=True):
+    plan: Plan
+    folder: str | None
+    status_file: str
+
+
+class Do(Message, frozen=True):
+    stage: Stage
+
+
+class Pause(Message, frozen=True):
+    model: int
+    paused: bool
+
+
+class Halt(Message, frozen=True):
+    """Stop the workers now. The stages that follow still run."""
+
+
+class Go(Message, frozen=True):
+    """Every engine is Ready."""
+
+
+class Exit(Message, frozen=True):
+    pass
+
+
+Command = Setup | Do | Pause | Halt | Go | Exit
+
+
+class Hello(Message, frozen=True):
+    versions: dict[str, str]
+    gil: bool
+
+
+class Described(Message, frozen=True):
+    model: int
+    info: ModelInfo
+
+
+class Trying(Message, frozen=True):
+    """A candidate sample is about to run on the throwaway session."""
+
+    model: int
+    origin: Origin
+
+
+class Chosen(Message, frozen=True):
+    model: int
+    info: SampleInfo
+    origins: tuple[Origin, ...]
+    unused_names: dict[str, str]  # shared names that this model lacks, with what it has instead
+
+
+class Started(Message, frozen=True):
+    model: int
+    info: SessionInfo
+
+
+WorkerState = Literal["running", "paused", "done", "gave up"]
+
+
+class Interval(Message, frozen=True, omit_defaults=True):
+    """One worker's results on one model since its last interval."""
+
+    model: int
+    worker: int
+    state: WorkerState | None  # None: failures seen while the baselines were taken
+    seconds: float = 0.0
+    inferences: int = 0
+    checked: int = 0
+    failures: dict[str, int] = {}  # by kind, errors aside
+    errors: dict[str, int] = {}  # by message
+    service: Histogram | None = None
+    queued: Histogram | None = None  # from when each request was due
+    dropped: int = 0
+    backlog: int = 0
+    loads: Histogram | None = None
+    unloads: Histogram | None = None
+    reloads: Histogram | None = None  # each unload and load together
+
+
+class Failed(Message, frozen=True):
+    model: int
+    failure: Failure
+
+
+class Explained(Message, frozen=True):
+    model: int
+    evidence: Evidence
+
+
+class Refused(Message, frozen=True):
+    reason: str
+    input_rejected: bool = False
+
+
+class Ready(Message, frozen=True):
+    """The workers have warmed up."""
+
+
+class Done(Message, frozen=True):
+    pass
+
+
+ModelEvent = Described | Trying | Chosen | Started | Interval | Failed | Explained
+Event = Hello | ModelEvent | Refused | Ready | Done

@@ -1,0 +1,269 @@
+"""The Plan: everything that a run is asked to do, frozen and validated."""
+
+import re
+import zlib
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stress.schema.errors import InputError
+from stress.schema.units import MB
+
+Shape = tuple[int, ...]
+Action = Literal["choose", "load", "start", "run", "explain", "stop", "unload"]
+EVERY_TENSOR = "*"
+MAX_WORKERS = 4096
+
+
+class Tolerance(Struct, frozen=True):
+    """An element passes when |actual - expected| <= atol + rtol * |expected|."""
+
+    atol: float = 0.0
+    rtol: float = 0.0
+
+
+TEST_CASE_TOLERANCE = Tolerance(atol=1e-5, rtol=1e-3)
+CPU_REFERENCE_TOLERANCE = Tolerance(atol=1e-3, rtol=1e-2)
+
+
+class Scaling(Struct, frozen=True):
+    """real = (quantized - zero_point) * scale. With no scale, the model's own is used."""
+
+    scale: float | None = None
+    zero_point: int = 0
+
+
+class TensorFile(Struct, frozen=True):
+    path: str
+    tensor: str | None = None  # EVERY_TENSOR: all of them, raw, whatever the file is called
+
+
+class Requirement(Struct, frozen=True):
+    """`limit` is in milliseconds, inferences per second or bytes, as the metric is."""
+
+    text: str
+    metric: str
+    relation: Literal["<", "<=", ">", ">="]
+    limit: float
+
+
+class ModelPlan(Struct, frozen=True, omit_defaults=True):
+    name: str
+    path: str
+    test_case: bool = False
+
+    inputs: tuple[TensorFile, ...] = ()
+    references: tuple[TensorFile, ...] = ()
+    shapes: dict[str, tuple[Shape, ...]] = {}
+    dims: dict[str, tuple[int, ...]] = {}
+    ranges: dict[str, tuple[float, float]] = {}
+    constants: dict[str, str] = {}
+    # Tensors and dimensions that were named for all models: this one need not have them.
+    shared_names: tuple[str, ...] = ()
+    batch: int | None = None
+    samples: int | None = None
+    twin: bool = True
+    quantize: dict[str, Scaling] = {}
+    dequantize: dict[str, Scaling] = {}
+    time_quantization: bool = False
+
+    atol: float | None = None
+    rtol: float | None = None
+    ref_atol: float | None = None
+    ref_rtol: float | None = None
+    tolerance_percent: float | None = None
+    cpu_reference: bool = False
+    requirements: tuple[Requirement, ...] = ()
+
+    provider: str = "cpu"
+    provider_options: dict[str, str] = {}
+    provider_library: str | None = None
+    device_id: int | None = None
+    optimization: Literal["none", "basic", "extended", "all"] = "all"
+    session_config: dict[str, str] = {}
+    custom_ops: tuple[str, ...] = ()
+    deterministic: bool = True
+    intra_threads: int | None = None  # None: a share of the CPUs; 0: the runtime's default
+
+    workers: int = 1
+    sessions: Literal["shared", "own"] | None = None
+    pin: tuple[int, ...] = ()
+    rate: float | None = None
+    arrivals: Literal["constant", "poisson"] = "constant"
+    burst: int | None = None
+    queue_size: int | None = None
+    reload_every: int | None = None
+    reload_from: Literal["file", "memory"] = "file"
+
+    def __post_init__(self) -> None:
+        refusals = {
+            "--samples counts random samples, and --input brings its own; keep one": (
+                self.samples and self.inputs
+            ),
+            "--arrivals poisson needs a --rate": self.arrivals == "poisson" and not self.rate,
+            "--reload-from needs --reload-every": (
+                self.reload_from == "memory" and not self.reload_every
+            ),
+            "--reload-every would destroy a session under other workers; use --sessions own": (
+                self.reload_every and self.workers > 1 and self.sessions == "shared"
+            ),
+            "--cpu-reference and --reference both supply references; keep one": (
+                self.cpu_reference and self.references
+            ),
+            "--time-quantization needs --quantize or --dequantize": (
+                self.time_quantization and not (self.quantize or self.dequantize)
+            ),
+            "--tolerance and --ref-rtol set the same thing; keep one": (
+                self.tolerance_percent is not None and self.ref_rtol is not None
+            ),
+            "with --rate, a --burst larger than --queue-size always drops requests; raise the "
+            "queue size": self.rate and self.queue_size and (self.burst or 1) > self.queue_size,
+        }
+        for message, applies in refusals.items():
+            if applies:
+                raise InputError(f"{self.name}: {message}.")
+
+    @property
+    def folder_name(self) -> str:
+        """The name, made safe as a file name and still unique."""
+        return safe_file_name(self.name)
+
+    @property
+    def run_tolerance(self) -> Tolerance | None:
+        """None means bit for bit."""
+        if self.atol is None and self.rtol is None:
+            return None
+        return Tolerance(self.atol or 0.0, self.rtol or 0.0)
+
+    @property
+    def reference_tolerance(self) -> Tolerance:
+        default = Tolerance()
+        if self.cpu_reference or self.test_case:
+            default = CPU_REFERENCE_TOLERANCE if self.cpu_reference else TEST_CASE_TOLERANCE
+        atol = default.atol if self.ref_atol is None else self.ref_atol
+        rtol = default.rtol if self.ref_rtol is None else self.ref_rtol
+        if self.tolerance_percent is not None:
+            atol, rtol = self.ref_atol or 0.0, self.tolerance_percent / 100
+        return Tolerance(max(atol, self.atol or 0.0), max(rtol, self.rtol or 0.0))
+
+
+class Stage(Struct, frozen=True):
+    """One action on some models, which are given by their index in the plan."""
+
+    action: Action
+    models: tuple[int, ...]
+
+
+class Replay(Struct, frozen=True):
+    """The failure that a plan runs again."""
+
+    model_sha256: str | None
+    inference: int
+
+
+class Plan(Struct, frozen=True):
+    models: tuple[ModelPlan, ...]
+    count: int | None = None
+    duration_s: float | None = None
+    warmup: int = 5
+    compare: bool = True  # the name of its flag; code reads it as `checks_outputs`
+    seed: int = 1
+    schedule: Literal["concurrent", "ordered", "interleave"] = "concurrent"
+    isolate: bool = False
+    fail_fast: bool = False
+    shmsize: int | None = None
+    timeout_s: float = 60.0
+    load_timeout_s: float = 600.0
+    slowdown_fail: float = 3.0
+    slowdown_warn: float = 1.5
+    leak_limit: int = 2 * MB
+    verbose: int = 0
+    save_samples: str | None = None
+    remainder_on_first: bool = False  # as dpdk-test-mldev splits a count
+    replay: Replay | None = None
+    script: tuple[Stage, ...] | None = None  # replaces the stages that the schedule implies
+
+    def __post_init__(self) -> None:
+        interleaved = self.schedule == "interleave"
+        wants_values = any(
+            model.references or model.cpu_reference or model.run_tolerance for model in self.models
+        )
+        refusals = {
+            "--schedule interleave runs all models on each worker, so --isolate cannot give each "
+            "its own process; drop one of them": interleaved and self.isolate,
+            "--schedule interleave shares its workers, so --workers and --pin must be the same "
+            "for all models": interleaved and len({(m.workers, m.pin) for m in self.models}) > 1,
+            "--shmsize is one arena in one process, which --isolate splits; drop one of them": (
+                self.shmsize and self.isolate
+            ),
+            "--schedule ordered would never reach the second model; give --count or --duration": (
+                self.schedule == "ordered" and len(self.models) > 1 and not self.bounded
+            ),
+            "--compare 0 checks no values, so references, test cases and tolerances would be "
+            "ignored; drop one or the other": not self.compare and wants_values,
+            f"more than {MAX_WORKERS} workers in all; lower --workers or name fewer models": (
+                self.first_worker(len(self.models)) > MAX_WORKERS
+            ),
+        }
+        for message, applies in refusals.items():
+            if applies:
+                raise InputError(f"{message}.")
+
+    @property
+    def checks_outputs(self) -> bool:
+        return self.compare
+
+    @property
+    def bounded(self) -> bool:
+        return self.count is not None or self.duration_s is not None
+
+    @property
+    def threads_at_once(self) -> int:
+        workers = [model.workers for model in self.models]
+        return sum(workers) if self.schedule == "concurrent" else max(workers)
+
+    def share(self, workers: int, worker: int) -> int:
+        """A worker's part of the count."""
+        each, rest = divmod(self.count or 0, workers)
+        if self.remainder_on_first:
+            return each + (rest if worker == 0 else 0)
+        return each + (worker < rest)
+
+    def engine_of(self, model: int) -> int:
+        return model if self.isolate else 0
+
+    def models_in(self, engine: int) -> list[int]:
+        return [engine] if self.isolate else list(range(len(self.models)))
+
+    def first_worker(self, model: int) -> int:
+        """Workers are numbered through the whole plan, model by model."""
+        return sum(earlier.workers for earlier in self.models[:model])
+
+    def choosing_only(self) -> "Plan":
+        return replace(self, script=one_by_one(("choose",), tuple(range(len(self.models)))))
+
+    @property
+    def measures(self) -> bool:
+        return any(stage.action == "run" for stage in self.stages())
+
+    def stages(self) -> tuple[Stage, ...]:
+        if self.script is not None:
+            return self.script
+        everyone = tuple(range(len(self.models)))
+        # Every model's files are checked before any stress begins.
+        stages = one_by_one(("choose",), everyone)
+        for group in [(m,) for m in everyone] if self.schedule == "ordered" else [everyone]:
+            stages += one_by_one(("load", "start"), group)
+            stages += (Stage("run", group),)
+            stages += one_by_one(("explain",), group) + one_by_one(("stop", "unload"), group)
+        return stages
+
+
+def one_by_one(actions: tuple[Action, ...], models: tuple[int, ...]) -> tuple[Stage, ...]:
+    return tuple(Stage(action, (model,)) for model in models for action in actions)
+
+
+def safe_file_name(name: str, longest: int = 48) -> str:
+    safe = re.sub(r"[^\w.-]|^\.|\.$", "_", name, flags=re.ASCII)[:longest]
+    return safe if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"

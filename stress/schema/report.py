@@ -1,0 +1,248 @@
+"""The Report: everything that a run found. Every output is a pure function of it."""
+
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from stress.schema.facts import Failure, ModelInfo, SampleInfo, SessionInfo
+from stress.schema.histogram import Histogram, Latency
+from stress.schema.plan import Plan
+
+SCHEMA = 1
+Verdict = Literal["pass", "fail", "error", "interrupted"]
+Kind = Literal[
+    "mismatch",
+    "reference",
+    "nonfinite",
+    "error",
+    "crash",
+    "hang",
+    "leak",
+    "slowdown",
+    "threshold",
+    "weak-check",
+]
+Cause = Literal[
+    "transient",
+    "stale",
+    "first-run",
+    "nondeterministic",
+    "session-state",
+    "concurrency",
+    "core",
+    "host",
+    "unknown",
+]
+State = Literal[
+    "waiting",
+    "loading",
+    "baseline",
+    "running",
+    "paused",
+    "triage",
+    "done",
+    "stopped",
+    "gave up",
+    "hung",
+    "crashed",
+    "lost",
+]
+
+
+class Finding(Struct, frozen=True):
+    """Something that went wrong, with its repeats grouped. `model` is null if none is to blame."""
+
+    kind: Kind
+    severity: Literal["fail", "warn"]
+    model: str | None
+    message: str
+    cause: Cause | None = None
+    evidence: str = ""
+    next_step: str = ""
+    count: int = 1
+    time_s: float = 0.0
+    host: str | None = None
+    figures: dict[str, float] = {}
+    failure: Failure | None = None  # the first one
+
+
+class Point(Struct, frozen=True):
+    """A model's speed around `t` seconds into the run."""
+
+    t: float
+    throughput_per_s: float
+    p50_ms: float
+    p99_ms: float
+    max_ms: float
+    failures: int
+
+
+class Usage(Struct, frozen=True, omit_defaults=True):
+    """What the engines use. A sensor that cannot be read is left out."""
+
+    t: float
+    memory_bytes: float
+    cpu_percent: float
+    threads: float
+    open_files: float
+    other_cpu_percent: float = 0.0
+    allocated_bytes: float | None = None  # without mapped files, and with what was swapped out
+    temperature_c: float | None = None
+    clock_mhz: float | None = None
+    gpu_memory_bytes: float | None = None
+    gpu_temperature_c: float | None = None
+    gpu_power_w: float | None = None
+
+
+class WorkerReport(Struct, frozen=True):
+    inferences: int
+    seconds: float
+    throughput_per_s: float
+    latency_ms: Latency
+    reloads: int
+    reload_ms: Latency
+
+
+class Pacing(Struct, frozen=True):
+    """For a model with a request queue, whose `latency_ms` counts from when a request was due."""
+
+    rate_per_s: float | None
+    service_ms: Latency
+    dropped: int
+    backlog: int
+
+
+class Reloads(Struct, frozen=True):
+    count: int
+    load_ms: Latency
+    unload_ms: Latency
+
+
+class ModelReport(Struct, frozen=True):
+    name: str
+    state: State
+    inferences: int = 0
+    checked: int = 0
+    mismatches: int = 0
+    errors: int = 0
+    seconds: float = 0.0
+    throughput_per_s: float = 0.0
+    latency_ms: Latency = Latency()
+    host: str | None = None
+    peak_memory_bytes: int = 0  # of the process that the model ran in
+    trends_judged: tuple[str, ...] = ()  # of "leak" and "slowdown": those that had enough data
+    pacing: Pacing | None = None
+    reloads: Reloads | None = None
+    workers: tuple[WorkerReport, ...] = ()
+    info: ModelInfo | None = None
+    samples: SampleInfo | None = None
+    session: SessionInfo | None = None
+    histogram: Histogram | None = None
+    series: tuple[Point, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}@{self.host}" if self.host else self.name
+
+    @property
+    def service_ms(self) -> Latency:
+        """The time of the call itself, without any wait in a queue."""
+        return self.pacing.service_ms if self.pacing else self.latency_ms
+
+
+class RequirementResult(Struct, frozen=True):
+    model: str
+    requirement: str
+    observed: float | None
+    shown: str
+    met: bool
+    host: str | None = None
+
+
+class Memory(Struct, frozen=True):
+    """Resident bytes of all engines together; null for a moment that was not reached."""
+
+    before_loading: int | None = None
+    after_loading: int | None = None
+    after_running: int | None = None
+    after_cleanup: int | None = None
+
+
+class Environment(Struct, frozen=True):
+    versions: dict[str, str]
+    system: str
+    cpu: str
+    cpus: int
+    memory_bytes: int
+
+
+class HostReport(Struct, frozen=True):
+    name: str
+    verdict: Verdict
+    environment: Environment
+    memory: Memory
+
+
+class Report(Struct, frozen=True):
+    """What one run of modelstress found. `complete` is false in a checkpoint of a live run."""
+
+    schema: int
+    verdict: Verdict
+    exit_code: int
+    reason: str
+    complete: bool
+    seed: int
+    started: str
+    seconds: float
+    models: tuple[ModelReport, ...]
+    findings: tuple[Finding, ...]
+    environment: Environment
+    plan: Plan
+    folder: str | None = None
+    stopped_by: int | None = None  # a signal's number
+    requirements: tuple[RequirementResult, ...] = ()
+    notes: tuple[str, ...] = ()
+    memory: Memory = Memory()
+    usage: tuple[Usage, ...] = ()
+    legs: tuple[dict[str, float], ...] = ()  # with a script: the throughputs in each run stage
+    hosts: tuple[HostReport, ...] = ()  # on a cluster
+    combined: tuple[ModelReport, ...] = ()  # on a cluster: each model over all hosts
+
+
+class Snapshot(Struct, frozen=True):
+    """A run as it stands."""
+
+    report: Report
+    recent: tuple[tuple[Point, ...], ...]  # each model's last minute
+    usage: Usage | None
+    progress: float | None  # from 0 to 1; None for an open-ended run
+    left_s: float | None
+    activity: str  # what is going on, in words
+
+
+class Run(Protocol):
+    """A run on this machine or on a cluster. `run` blocks a thread; any other may call the rest."""
+
+    def run(self) -> Report: ...
+
+    def snapshot(self) -> Snapshot: ...
+
+    def pause(self, row: int, paused: bool, /) -> None: ...
+
+    def stop(self, signal_number: int) -> None: ...
+
+
+class Bundle(Struct, frozen=True):
+    """failure.json: one saved failure, and what it takes to run it again."""
+
+    schema: int
+    model: str
+    failure: Failure
+    cause: Cause | None
+    evidence: str
+    model_file: str | None  # a copy inside the bundle
+    model_sha256: str | None
+    intra_threads: int | None
+    seed: int
+    environment: Environment
+    plan: Plan

@@ -1,0 +1,166 @@
+"""The run folder. It tells the story so far at any moment, and a failed write loses no verdict."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from stress.schema.errors import InputError, accessing
+from stress.schema.report import Report, Snapshot
+from stress.schema.series import average
+from stress.schema.units import MB, timestamp
+
+RUNS = Path("modelstress-runs")
+OWN_FILES = ("report.json", "report.html", "junit.xml", "intervals.jsonl", "failures", "baselines")
+CHECKPOINT_S = 5.0
+EVERY_SECOND_FOR_S = 3600
+MOST_ROWS = 64  # in a line; a larger cluster gets one for each model over all hosts
+LOG_LIMIT = 4 * MB
+RESERVE = 1 * MB
+
+
+class RunFolder:
+    def __init__(self, out: str | None) -> None:
+        self.path = Path(out) if out else new_folder()
+        with accessing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            if taken := [name for name in OWN_FILES if os.path.lexists(self.path / name)]:
+                raise InputError(
+                    f"{self.path} already holds {taken[0]}, and a run is never overwritten. "
+                    "Give another --out."
+                )
+            self.intervals = (self.path / "intervals.jsonl").open("xb", buffering=0)
+        # Given back before the last report is written, in case the disk fills up meanwhile.
+        self.reserve = self.path / ".reserve"
+        with suppress(OSError):
+            self.reserve.write_bytes(os.urandom(RESERVE))
+        self.problem: str | None = None
+        self.log_bytes = 0
+        self.last_line_s = self.last_checkpoint_s = -CHECKPOINT_S
+        self.findings_written = 0
+
+    def attempt(self, write: Callable[[], object]) -> bool:
+        try:
+            write()
+        except OSError as error:
+            self.problem = error.strerror or str(error)
+            return False
+        return True
+
+    def log(self, line: str) -> None:
+        def append() -> None:
+            with (self.path / "runtime.log").open("a", encoding="utf-8") as file:
+                self.log_bytes += file.write(f"{line}\n")
+                if self.log_bytes >= LOG_LIMIT:
+                    file.write("(The log has reached its limit; findings keep their last lines.)\n")
+
+        if self.log_bytes < LOG_LIMIT:
+            self.attempt(append)
+
+    @property
+    def next_line_s(self) -> float:
+        return self.last_line_s + (1.0 if self.last_line_s < EVERY_SECOND_FOR_S else CHECKPOINT_S)
+
+    def record(self, snapshot: Snapshot) -> None:
+        """Add a line to intervals.jsonl, and checkpoint report.json when that is due."""
+        report = snapshot.report
+        line = msgspec.json.encode(interval_line(snapshot, self.last_line_s)) + b"\n"
+        self.last_line_s = report.seconds
+        self.attempt(lambda: self.append(line))
+        due = report.seconds - self.last_checkpoint_s >= CHECKPOINT_S - 0.05
+        if not report.complete and (due or len(report.findings) != self.findings_written):
+            self.last_checkpoint_s, self.findings_written = report.seconds, len(report.findings)
+            # intervals.jsonl has the history, and a board's flash has only so many writes.
+            models = tuple(replace(m, series=(), histogram=None) for m in report.models)
+            self.write("report.json", msgspec.json.encode(replace(report, models=models, usage=())))
+            self.attempt(lambda: os.fsync(self.intervals.fileno()))
+
+    def append(self, line: bytes) -> None:
+        start = self.intervals.tell()
+        if self.intervals.write(line) < len(line):  # half a line would spoil the next one too
+            self.intervals.seek(self.intervals.truncate(start))
+            raise OSError("No space left on device")
+
+    def write(self, name: str, content: bytes) -> bool:
+        """Replace a file in one step, so that no reader finds half of it."""
+        partial = self.path / f"{name}.partial"
+
+        def replace_file() -> None:
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
+
+        written = self.attempt(replace_file)
+        with suppress(OSError):
+            partial.unlink(missing_ok=True)
+        return written
+
+    def finish(self, report: Report, exporters: dict[str, Callable[[Report], bytes]]) -> Report:
+        """Write the final reports. Returns the report as it stands after that."""
+        self.intervals.close()
+        self.attempt(lambda: self.reserve.unlink(missing_ok=True))
+        if self.problem:
+            report = noted(report, f"Parts of {self.path} could not be written: {self.problem}.")
+        if all(self.write(name, export(report)) for name, export in exporters.items()):
+            return report
+        message = f"{self.path}: cannot write the report: {self.problem}. Free some space there."
+        if report.verdict != "pass":
+            return noted(report, message)
+        # No file may claim a pass that the exit code does not.
+        report = replace(report, verdict="error", exit_code=2, reason=message)
+        for name in exporters:
+            self.attempt((self.path / name).unlink)
+        for name, export in exporters.items():
+            self.write(name, export(report))
+        return report
+
+
+def noted(report: Report, note: str) -> Report:
+    return replace(report, notes=(*report.notes, note))
+
+
+def new_folder() -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    with accessing(RUNS):
+        RUNS.mkdir(exist_ok=True)
+        for number in itertools.count(1):
+            with suppress(FileExistsError):
+                (path := RUNS / (stamp if number == 1 else f"{stamp}-{number}")).mkdir()
+                break
+    return path
+
+
+def interval_line(snapshot: Snapshot, since_s: float) -> dict[str, object]:
+    """Counts since the start, and speeds since the last line."""
+    models = []
+    rows = list(zip(snapshot.report.models, snapshot.recent, strict=True))
+    if snapshot.report.combined and len(rows) > MOST_ROWS:
+        rows = [(model, ()) for model in snapshot.report.combined]
+    for model, recent in rows:
+        line: dict[str, object] = {"name": model.name} | (
+            {"host": model.host} if model.host else {}
+        )
+        line |= {
+            key: getattr(model, key) for key in ("state", "inferences", "mismatches", "errors")
+        }
+        if points := [point for point in recent[-8:] if point.t > since_s + 0.01]:
+            point = average(points)
+            speeds = ("throughput_per_s", "p50_ms", "p99_ms", "max_ms")
+            line |= {key: float(f"{getattr(point, key):.4g}") for key in speeds}
+        models.append(line)
+    usage = asdict(snapshot.usage) if snapshot.usage else {}
+    return {
+        "time": timestamp(),
+        **{key: round(value) for key, value in usage.items() if value is not None},
+        "t": round(snapshot.report.seconds, 1),
+        "failing_findings": sum(f.severity == "fail" for f in snapshot.report.findings),
+        "models": models,
+    }

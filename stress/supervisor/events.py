@@ -1,0 +1,44 @@
+"""What the supervisor itself tells a run's state. The engines' own events are in `messages`."""
+
+from msgspec import Struct
+
+from stress.schema.plan import Stage
+from stress.schema.report import Usage
+
+
+class StageBegan(Struct, frozen=True):
+    stage: Stage
+
+
+class StageEnded(Struct, frozen=True):
+    stage: Stage
+    memory: dict[int, int]  # resident bytes of each engine
+
+
+class Measured(Struct, frozen=True):
+    usage: dict[int, Usage]  # of each engine
+
+
+class EngineGone(Struct, frozen=True):
+    engine: int
+
+
+class Signalled(Struct, frozen=True):
+    signal: int
+
+
+class CutShort(Struct, frozen=True):
+    """Some of what was asked for was not done, or was not seen to end."""
+
+
+class Exiting(Struct, frozen=True):
+    memory: dict[int, int]
+
+
+class RunEnded(Struct, frozen=True):
+    pass
+
+
+SupervisorEvent = (
+    StageBegan | StageEnded | Measured | EngineGone | Signalled | CutShort | Exiting | RunEnded
+)

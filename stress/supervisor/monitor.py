@@ -1,0 +1,146 @@
+"""The event loop: pass on to the run's state what the engines say and what becomes of them."""
+
+import signal
+from queue import Empty
+
+from stress.schema.incidents import LateReturn, RejectedAgain
+from stress.schema.messages import Done, Event, Failed, Halt, Hello, Interval, Ready, Refused
+from stress.supervisor.clock import LONGEST_TICK_S, TICK_S, Clock
+from stress.supervisor.engines import Engines
+from stress.supervisor.events import EngineGone, Measured, Signalled
+from stress.supervisor.process import EngineProcess
+from stress.supervisor.recorder import Recorder
+from stress.supervisor.state import RunEvent, RunState
+from stress.supervisor.watchdog import InFlight, Watchdog
+from stress.system.memory import oom_kills
+from stress.system.sensors import Sensors
+
+DRAIN_S = 1.0  # for a hung model's neighbours to hand in their last figures
+
+
+class Monitor:
+    def __init__(
+        self, engines: Engines, state: RunState, clock: Clock, recorder: Recorder | None
+    ) -> None:
+        self.engines, self.plan, self.state, self.clock = engines, engines.plan, state, clock
+        self.recorder = recorder
+        self.sensors = Sensors(any(model.provider.lower() != "cpu" for model in self.plan.models))
+        self.watchdog = Watchdog(self.plan, engines.statuses, keeps_bundles=bool(recorder))
+        self.oom_kills = oom_kills()
+        self.exiting = self.was_suspended = False
+
+    def tell(self, event: RunEvent) -> None:
+        self.state.apply(event, self.clock.t)
+
+    def memory(self) -> dict[int, int]:
+        return {e.number: self.sensors.memory(e.process.pid) for e in self.engines.alive}
+
+    def refuse(self, reason: str) -> None:
+        self.tell(Refused(reason))
+        self.engines.halt()
+
+    def wait(self) -> None:
+        """Wait for the next event or tick, and deal with it."""
+        try:
+            item = self.engines.inbox.get(timeout=self.clock.until_tick())
+        except Empty:
+            item = None
+        if not self.clock.until_tick():
+            self.tick()
+        if item:
+            engine, event = item
+            if event:
+                self.on_event(engine, event)
+            elif engine.alive:
+                self.on_end(engine)
+        self.engines.start_if_ready()
+
+    def on_event(self, engine: EngineProcess, event: Event) -> None:
+        match event:
+            case Done():
+                engine.busy = engine.ready = False
+            case Ready():
+                engine.ready = True
+            case Refused(reason, input_rejected):
+                engine.kill()
+                if input_rejected and self.plan.replay:
+                    self.tell(RejectedAgain(self.plan.models[0].name, reason))
+                self.refuse(reason)
+            case Hello():
+                self.tell(event)
+                engine.greeted = True
+                if all(engine.greeted for engine in self.engines.processes):
+                    self.engines.remove_status_file()
+            case Failed():
+                self.fail(event)
+            case Interval():
+                self.tell(event)
+                self.notice_late_return(event)
+            case _:
+                self.tell(event)
+
+    def notice_late_return(self, interval: Interval) -> None:
+        """A call can outlast the timeout and return between two looks at its status."""
+        seconds = interval.service.max_ns / 1e9 if interval.service else 0
+        if seconds >= self.plan.timeout_s and not self.was_suspended:
+            model = self.state.model(interval.model)
+            if model.state != "hung":
+                self.fail(LateReturn(model.name, seconds))
+
+    def on_end(self, engine: EngineProcess) -> None:
+        status, log = engine.process.returncode, list(engine.log)
+        expected = engine.dismissed or (self.exiting and status == 0)
+        if not expected and engine.greeted:
+            out_of_memory = status == -9 and oom_kills() > self.oom_kills
+            self.fail(self.watchdog.crash(engine.number, engine.ending(), out_of_memory, log))
+        elif -status in (signal.SIGINT, signal.SIGTERM):  # it had not begun to ignore them yet
+            self.tell(Signalled(-status))
+            self.engines.halt()
+        elif not expected and not self.state.ending.signal:
+            self.refuse(f"the engine could not start: {log[-1] if log else engine.ending()}")
+        self.lose(engine)
+
+    def tick(self) -> None:
+        passed = self.clock.tick()
+        pids = {engine.number: engine.process.pid for engine in self.engines.alive}
+        frozen = {number for number, pid in pids.items() if self.sensors.is_stopped(pid)}
+        self.was_suspended |= bool(frozen) or passed > LONGEST_TICK_S - TICK_S
+        self.tell(Measured(self.sensors.read(self.clock.t, pids)))
+        for incident in self.sensors.gpus.incidents() if self.sensors.gpus else ():
+            self.tell(incident)
+        self.watchdog.look(passed, frozen)
+        for engine in self.engines.alive:
+            self.report_hangs(engine, self.watchdog.overdue(engine.number))
+            if engine.kill_at and self.clock.t >= engine.kill_at:
+                self.kill(engine)
+
+    def abandon(self) -> None:
+        """End the engines now. A call that should have returned long ago is a hang all the same."""
+        for engine in self.engines.alive:
+            calls = self.watchdog.in_flight(engine.number)
+            stuck = [c for c in calls if self.watchdog.is_stuck(c, self.state.model(c.model))]
+            self.report_hangs(engine, stuck)
+            self.kill(engine)
+
+    def report_hangs(self, engine: EngineProcess, calls: list[InFlight]) -> None:
+        for call in calls:
+            if self.state.model(call.model).state != "hung":
+                engine.dump_stacks(call.status.system_thread)
+                self.fail(self.watchdog.hang(call, list(engine.log)))
+                engine.send(Halt())
+                engine.kill_at = engine.kill_at or self.clock.t + DRAIN_S
+
+    def fail(self, event: RunEvent) -> None:
+        self.tell(event)
+        if self.recorder:
+            self.recorder.wake()
+        if self.plan.fail_fast:
+            self.engines.halt()
+
+    def kill(self, engine: EngineProcess) -> None:
+        engine.kill()
+        self.lose(engine)
+
+    def lose(self, engine: EngineProcess) -> None:
+        engine.alive = False
+        self.tell(EngineGone(engine.number))

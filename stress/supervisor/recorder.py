@@ -1,0 +1,86 @@
+"""Keep the run folder up to date from a thread of its own, so that a slow disk delays nothing."""
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from stress.schema.errors import InputError
+from stress.schema.facts import ModelInfo, Origin
+from stress.schema.plan import Plan
+from stress.schema.report import SCHEMA, Bundle, Report, Snapshot
+from stress.storage.bundles import write_bundle
+from stress.storage.folder import RunFolder
+from stress.supervisor.clock import Clock
+from stress.supervisor.state import RunState, SavedFailure
+
+
+class Recorder:
+    def __init__(self, folder: RunFolder, state: RunState, clock: Clock) -> None:
+        self.folder, self.state, self.clock = folder, state, clock
+        self.bundled: set[str | None] = set()
+        self.woken, self.closing = threading.Event(), False
+        self.problem: BaseException | None = None
+        self.thread = threading.Thread(target=self.keep_recording, daemon=True)
+
+    def wake(self) -> None:
+        """Something has happened that must not wait for the next line."""
+        self.woken.set()
+
+    def keep_recording(self) -> None:
+        try:
+            while not self.closing:
+                self.record(self.state.snapshot(self.clock.t))
+                self.woken.wait(self.folder.next_line_s - self.clock.t)
+                self.woken.clear()
+        except BaseException as problem:
+            self.problem = problem
+
+    def stop(self) -> None:
+        self.closing = True
+        self.wake()
+        self.thread.join()
+
+    def finish(self, last: Snapshot) -> None:
+        if self.problem:
+            raise self.problem
+        self.bundled.clear()  # they are written again, now with their causes
+        self.record(last)
+
+    def record(self, snapshot: Snapshot) -> None:
+        for saved in self.state.saved_failures():
+            if saved.failure.bundle not in self.bundled:
+                self.bundled.add(saved.failure.bundle)
+                self.bundle(saved, snapshot.report)
+        self.folder.record(snapshot)
+
+    def bundle(self, saved: SavedFailure, report: Report) -> None:
+        model, failure = self.state.model(saved.model), saved.failure
+        if saved.origin and model.info:
+            path = self.folder.path / f"{failure.bundle}/inputs.npz"
+            rebuild_inputs(path, report.plan, saved.model, model.info, saved.origin)
+        mismatches = (f for f in report.findings if (f.kind, f.model) == ("mismatch", model.name))
+        finding = next(mismatches, None) if failure.kind == "mismatch" else None
+        bundle = Bundle(
+            SCHEMA,
+            model.name,
+            failure,
+            cause=finding.cause if finding else None,
+            evidence=finding.evidence if finding else "",
+            model_file=None,
+            model_sha256=model.info.sha256 if model.info else None,
+            intra_threads=model.session.intra_threads if model.session else None,
+            seed=report.seed,
+            environment=report.environment,
+            plan=report.plan,
+        )
+        write_bundle(self.folder, bundle, model.info)
+
+
+def rebuild_inputs(path: Path, plan: Plan, model: int, info: ModelInfo, origin: Origin) -> None:
+    """Save the inputs that an engine took with it when it crashed or hung."""
+    from stress.samples.source import SampleSource
+    from stress.tensors.formats import write_npz
+
+    with suppress(InputError, OSError):  # the user's files may be gone by now
+        if not path.exists():
+            write_npz(path, SampleSource(plan.models[model], info, plan.seed).build(origin))

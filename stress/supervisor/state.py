@@ -1,0 +1,220 @@
+"""The one owner of a run's state: events go in, and snapshots come out.
+
+It is told the time, and touches no process or file. Any thread may call it.
+"""
+
+import threading
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stress.schema.facts import Failure, Origin
+from stress.schema.incidents import Crash, Hang, Incident, identity
+from stress.schema.messages import Hello, Interval, ModelEvent, Refused
+from stress.schema.plan import Plan, Stage
+from stress.schema.report import Environment, Finding, Memory, ModelReport, Snapshot, Usage
+from stress.schema.series import Series, average
+from stress.schema.units import timestamp
+from stress.supervisor.events import (
+    CutShort,
+    EngineGone,
+    Exiting,
+    Measured,
+    RunEnded,
+    Signalled,
+    StageBegan,
+    StageEnded,
+    SupervisorEvent,
+)
+from stress.supervisor.progress import progress
+from stress.supervisor.stretches import Trends
+from stress.supervisor.totals import ModelTotals
+from stress.system.sensors import total_usage
+from stress.verdict.judge import Observations, judge
+from stress.verdict.outcome import Ending, Heading
+
+POINT_S = 1.0
+LIVE_TRENDS_S = 10.0
+DOING = {
+    "choose": "choosing samples for",
+    "load": "loading",
+    "start": "taking baselines of",
+    "explain": "explaining the mismatch in",
+    "stop": "stopping",
+    "unload": "unloading",
+}
+MEMORY_AFTER = {"choose": "before_loading", "start": "after_loading", "run": "after_running"}
+
+RunEvent = Hello | Refused | ModelEvent | SupervisorEvent | Incident
+
+
+class SavedFailure(NamedTuple):
+    model: int
+    failure: Failure
+    origin: Origin | None  # for a crash or hang, whose inputs must be built again
+
+
+class RunState:
+    def __init__(self, plan: Plan, environment: Environment, folder: str | None) -> None:
+        self._lock = threading.Lock()
+        self._plan, self._heading = plan, Heading(plan, environment, folder, timestamp())
+        self._models = {model.name: ModelTotals(model) for model in plan.models}
+        self._totals = list(self._models.values())
+        self._trends = Trends(plan)
+        self._live_trends: dict[tuple[int, str], Finding] = {}
+        self._incidents: dict[object, tuple[Incident, float]] = {}
+        self._ending, self._memory, self._has_gil = Ending(), Memory(), True
+        self._activity = "starting"
+        self._stage_start: list[ModelReport] = []
+        self._stage_throughputs: list[dict[str, float]] = []
+        self._usage: Series[Usage] = Series()
+        self._readings: list[Usage] = []
+        self._latest: Usage | None = None
+        self._next_point = self._next_live_trends = 0.0
+
+    @property
+    def ending(self) -> Ending:
+        return self._ending
+
+    def model(self, index: int) -> ModelReport:
+        with self._lock:
+            return self._model(index)
+
+    def unused_names(self) -> list[dict[str, str]]:
+        with self._lock:
+            return [totals.unused_names for totals in self._totals]
+
+    def saved_failures(self) -> list[SavedFailure]:
+        with self._lock:
+            return [
+                SavedFailure(index, failure, origin)
+                for index, totals in enumerate(self._totals)
+                for failure, origin in totals.bundled(self._plan.checks_outputs)
+            ]
+
+    def snapshot(self, t: float) -> Snapshot:
+        with self._lock:
+            seen = Observations(
+                self._heading,
+                t,
+                tuple(map(self._model, range(len(self._totals)))),
+                [totals.failed_calls() for totals in self._totals],
+                list(self._incidents.values()),
+                list((self._live_trends | self._trends.found).values()),
+                self._ending,
+                self._has_gil,
+            )
+            usage, legs = tuple(self._usage.rows), tuple(self._stage_throughputs)
+            report = replace(judge(seen), memory=self._memory, usage=usage, legs=legs)
+            recent = tuple(tuple(totals.recent) for totals in self._totals)
+            done, left_s = progress(self._plan, report.models)
+            return Snapshot(report, recent, self._latest, done, left_s, self._activity)
+
+    def apply(self, event: RunEvent, t: float) -> None:
+        with self._lock:
+            if isinstance(event, ModelEvent):
+                self._totals[event.model].take(event, t)
+                if isinstance(event, Interval):
+                    self._trends.add(event, t)
+            elif isinstance(event, Incident):
+                self._take_incident(event, t)
+            else:
+                self._take_run_event(event, t)
+
+    def _take_run_event(self, event: Hello | Refused | SupervisorEvent, t: float) -> None:
+        ending = self._ending
+        match event:
+            case Hello(versions, gil):
+                known = self._heading.environment
+                environment = replace(known, versions=known.versions | versions)
+                self._heading, self._has_gil = self._heading._replace(environment=environment), gil
+            case StageBegan(stage):
+                self._begin(stage)
+            case StageEnded(stage, memory):
+                self._end(stage, memory)
+            case Measured(usage):
+                self._take_usage(usage, t)
+            case EngineGone(engine):
+                self._lose(self._plan.models_in(engine), t)
+            case Refused(reason):
+                self._ending = replace(ending, refusal=ending.refusal or reason)
+            case Signalled(number):
+                self._ending = replace(ending, signal=ending.signal or number)
+            case CutShort():
+                self._ending = replace(ending, cut_short=True)
+            case Exiting(memory):
+                self._activity = "cleaning up"
+                self._note_memory("after_cleanup", memory)
+            case RunEnded():
+                self._lose(list(range(len(self._totals))), t)
+                self._close_point(t)
+                self._live_trends, self._activity = {}, "finished"
+                self._ending = replace(ending, over=True)
+
+    def _take_incident(self, incident: Incident, t: float) -> None:
+        _, since = self._incidents.get(key := identity(incident), (incident, t))
+        self._incidents[key] = incident, since
+        if isinstance(incident, Crash | Hang) and incident.model is not None:
+            self._models[incident.model].take_fatal(incident.failure)
+
+    def _begin(self, stage: Stage) -> None:
+        first = self._plan.models[stage.models[0]].name
+        self._activity = "running" if stage.action == "run" else f"{DOING[stage.action]} {first}"
+        self._stage_start = list(map(self._model, stage.models))
+        for index in stage.models:
+            self._totals[index].action = stage.action
+
+    def _end(self, stage: Stage, memory: dict[int, int]) -> None:
+        for index in stage.models:
+            totals = self._totals[index]
+            totals.action = None
+            if stage.action in ("start", "run"):
+                used = memory.get(self._plan.engine_of(index), 0)
+                totals.peak_memory = max(totals.peak_memory, used)
+        if stage.action == "run" and self._plan.script:
+            pairs = zip(self._stage_start, map(self._model, stage.models), strict=True)
+            self._stage_throughputs.append(
+                {
+                    b.name: (b.inferences - a.inferences) / (b.seconds - a.seconds or 1)
+                    for a, b in pairs
+                }
+            )
+        if stage.action in MEMORY_AFTER:
+            self._note_memory(MEMORY_AFTER[stage.action], memory)
+
+    def _note_memory(self, moment: str, memory: dict[int, int]) -> None:
+        """Where models take turns, the largest reading stands."""
+        if used := sum(memory.values()):
+            used = max(used, getattr(self._memory, moment) or 0)
+            self._memory = replace(self._memory, **{moment: used})
+
+    def _take_usage(self, usage: dict[int, Usage], t: float) -> None:
+        self._trends.observe(usage)
+        for index, totals in enumerate(self._totals):
+            if totals.state == "running" and (reading := usage.get(self._plan.engine_of(index))):
+                totals.peak_memory = max(totals.peak_memory, int(reading.memory_bytes))
+        if usage:
+            self._readings.append(total_usage(list(usage.values())))
+        if t >= self._next_point:
+            self._close_point(t)
+        if t >= self._next_live_trends:
+            self._live_trends, self._next_live_trends = self._trends.so_far(t), t + LIVE_TRENDS_S
+
+    def _close_point(self, t: float) -> None:
+        """Add a point to each chart."""
+        self._next_point = t + POINT_S - 0.05
+        for totals in self._totals:
+            totals.close_window(t)
+        if self._readings:
+            self._latest, self._readings = average(self._readings), []
+            self._usage.add(self._latest)
+
+    def _lose(self, models: list[int], t: float) -> None:
+        self._trends.change(
+            {worker for worker in self._trends.running if worker[0] not in models}, t
+        )
+        for index in models:
+            self._totals[index].engine_gone = True
+
+    def _model(self, index: int) -> ModelReport:
+        return self._totals[index].report(tuple(sorted(self._trends.judged[index])))

@@ -1,0 +1,204 @@
+"""The running totals of one model. Only `RunState` writes to them."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from stress.schema.facts import Evidence, Failure, ModelInfo, Origin, Phase, SampleInfo, SessionInfo
+from stress.schema.histogram import Histogram, merged
+from stress.schema.messages import (
+    Chosen,
+    Described,
+    Explained,
+    Failed,
+    Interval,
+    ModelEvent,
+    Started,
+    Trying,
+    WorkerState,
+)
+from stress.schema.plan import Action, ModelPlan
+from stress.schema.report import ModelReport, Pacing, Point, Reloads, State, WorkerReport
+from stress.schema.series import Series
+from stress.verdict.failures import FailedCalls
+
+RECENT_POINTS = 60
+STATE_DURING: dict[Action, State] = {
+    "choose": "loading",
+    "load": "loading",
+    "start": "baseline",
+    "explain": "triage",
+}
+WORKER_STATES: tuple[WorkerState, ...] = ("running", "paused", "gave up", "done")  # first one wins
+
+
+@dataclass
+class WorkerTotals:
+    state: WorkerState | None = None
+    seconds: float = 0.0
+    backlog: int = 0
+    unreported: int = 0  # inferences since its last interval, when the engine was lost
+    latency: Histogram = field(default_factory=Histogram)
+    reloads: Histogram = field(default_factory=Histogram)
+    window_seconds: float = 0.0
+    window_inferences: int = 0
+
+    def report(self) -> WorkerReport:
+        count, latency, reloads = self.latency.count, self.latency.summary(), self.reloads
+        rate = count / self.seconds if self.seconds else 0.0
+        count += self.unreported
+        return WorkerReport(count, self.seconds, rate, latency, reloads.count, reloads.summary())
+
+
+class ModelTotals:
+    def __init__(self, plan: ModelPlan) -> None:
+        self.plan = plan
+        self.action: Action | None = None  # of the stage that it is in
+        self.fate: State | None = None  # "hung" or "crashed"
+        self.engine_gone = self.baselines_tried = False
+        self.info: ModelInfo | None = None
+        self.samples: SampleInfo | None = None
+        self.session: SessionInfo | None = None
+        self.evidence: Evidence | None = None
+        self.origins: tuple[Origin, ...] = ()
+        self.trying: Origin | None = None
+        self.unused_names: dict[str, str] = {}
+        self.workers = [WorkerTotals() for _ in range(plan.workers)]
+        self.checked = self.dropped = self.peak_memory = 0
+        self.counts: Counter[str] = Counter()
+        self.errors: Counter[str] = Counter()
+        self.failures: list[tuple[float, Failure]] = []
+        self.fatal: list[tuple[Failure, Origin | None]] = []  # with the last sample tried
+        self.service, self.loads, self.unloads = Histogram(), Histogram(), Histogram()
+        self.window, self.window_failures = Histogram(), 0
+        self.series: Series[Point] = Series()
+        self.recent: deque[Point] = deque(maxlen=RECENT_POINTS)
+
+    @property
+    def state(self) -> State:
+        if self.fate:
+            return self.fate
+        states = {worker.state for worker in self.workers}
+        state: State = next((state for state in WORKER_STATES if state in states), "waiting")
+        if self.baselines_tried and self.errors and not self.session:
+            state = "gave up"
+        if self.engine_gone:
+            return state if state in ("done", "gave up") else "stopped"
+        return STATE_DURING.get(self.action, state) if self.action else state
+
+    def take_fatal(self, failure: Failure) -> None:
+        self.fate = "hung" if failure.kind == "hang" else "crashed"
+        self.fatal.append((failure, self.trying))
+        if failure.phase == Phase.INFERENCE.label:
+            worker = self.workers[failure.worker]
+            worker.unreported = max(0, failure.inference - 1 - worker.latency.count)
+
+    def take(self, event: ModelEvent, t: float) -> None:
+        match event:
+            case Interval():
+                self.add(event)
+            case Described():
+                self.info = event.info
+            case Trying():
+                self.trying = event.origin
+            case Chosen():
+                self.samples, self.origins = event.info, event.origins
+                self.unused_names = event.unused_names
+            case Started():
+                self.session = event.info
+            case Failed():
+                self.failures.append((t, event.failure))
+            case Explained():
+                self.evidence = event.evidence
+
+    def add(self, interval: Interval) -> None:
+        self.counts.update(interval.failures)
+        self.errors.update(interval.errors)
+        self.window_failures += sum(interval.failures.values()) + sum(interval.errors.values())
+        if interval.state is None:
+            self.baselines_tried = True
+            return
+        worker = self.workers[interval.worker]
+        worker.state, worker.backlog = interval.state, interval.backlog
+        worker.seconds += interval.seconds
+        worker.window_seconds += interval.seconds
+        worker.window_inferences += interval.inferences
+        self.checked += interval.checked
+        self.dropped += interval.dropped
+        latency = interval.queued or interval.service
+        for total, part in (
+            (worker.latency, latency),
+            (self.window, latency),
+            (self.service, interval.queued and interval.service),
+            (worker.reloads, interval.reloads),
+            (self.loads, interval.loads),
+            (self.unloads, interval.unloads),
+        ):
+            if part:
+                total.add(part)
+
+    def close_window(self, t: float) -> None:
+        """Turn what came in since the last point into the next one."""
+        if not self.window.count:
+            return
+        timed = [worker for worker in self.workers if worker.window_seconds]
+        rate = sum(worker.window_inferences / worker.window_seconds for worker in timed)
+        p50, p99 = self.window.quantiles_ms(0.5, 0.99)
+        worst = self.window.max_ns / 1e6
+        point = Point(round(t, 2), round(rate, 3), p50, p99, worst, self.window_failures)
+        self.series.add(point)
+        self.recent.append(point)
+        self.window, self.window_failures = Histogram(), 0
+        for worker in self.workers:
+            worker.window_seconds, worker.window_inferences = 0.0, 0
+
+    def bundled(self, checks_outputs: bool) -> Iterator[tuple[Failure, Origin | None]]:
+        """The failures that have a bundle and, where the engine could not save it, their input."""
+        yield from ((failure, None) for _, failure in self.failures if failure.bundle)
+        for failure, tried in self.fatal:
+            origin = tried if failure.phase == Phase.CHOOSING_SAMPLES.label else None
+            if failure.sample is not None:
+                origin = self.origins[failure.sample]
+                if not checks_outputs and failure.phase != Phase.BASELINE.label:
+                    from stress.samples.source import fresh_origin
+
+                    call = failure.inference * (-1 if failure.phase == Phase.WARM_UP.label else 1)
+                    origin = fresh_origin(origin, failure.worker, self.plan.workers, call)
+            yield failure, origin
+
+    def failed_calls(self) -> FailedCalls:
+        return FailedCalls(self.failures, self.counts, self.errors, self.evidence)
+
+    def report(self, trends_judged: tuple[str, ...]) -> ModelReport:
+        workers = tuple(worker.report() for worker in self.workers)
+        histogram = merged(worker.latency for worker in self.workers)
+        seconds = round(max(worker.seconds for worker in workers), 9)
+        kept = Counter(failure.kind for _, failure in self.failures)
+        pacing = reloads = None
+        if self.plan.rate or self.plan.burst or self.plan.queue_size:
+            backlog = sum(worker.backlog for worker in self.workers)
+            pacing = Pacing(self.plan.rate, self.service.summary(), self.dropped, backlog)
+        if self.plan.reload_every:
+            reloads = Reloads(self.loads.count, self.loads.summary(), self.unloads.summary())
+        return ModelReport(
+            self.plan.name,
+            self.state,
+            inferences=sum(worker.inferences for worker in workers),
+            checked=self.checked,
+            # A failure is sent at once; the interval that counts it can die with the engine.
+            mismatches=max(self.counts["mismatch"], kept["mismatch"]),
+            errors=max(self.errors.total(), kept["error"]),
+            seconds=seconds,
+            throughput_per_s=histogram.count / seconds if seconds else 0.0,
+            latency_ms=workers[0].latency_ms if len(workers) == 1 else histogram.summary(),
+            peak_memory_bytes=self.peak_memory,
+            trends_judged=trends_judged,
+            pacing=pacing,
+            reloads=reloads,
+            workers=workers,
+            info=self.info,
+            samples=self.samples,
+            session=self.session,
+            histogram=histogram,
+            series=tuple(self.series.rows),
+        )

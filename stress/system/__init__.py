@@ -1,0 +1,1 @@
+"""The operating system and the hardware: CPUs, memory, sensors and shared status."""

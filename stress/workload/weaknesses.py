@@ -1,0 +1,49 @@
+"""Why agreeing with a model's baselines may prove little, and what would help."""
+
+from collections.abc import Iterator
+
+from stress.schema.errors import InputError
+from stress.schema.plan import Tolerance
+from stress.tensors.differences import differences, nonfinite_names, size_of, tensors_in
+from stress.tensors.types import Values
+from stress.workload.checker import Checker
+
+REAL_INPUTS = "Give realistic inputs with --input or --range."
+
+
+def weaknesses(checker: Checker) -> Iterator[tuple[str, str]]:
+    steps = checker.workload.steps
+    baselines = [checker.checked_part(step.baseline) for step in steps]
+    if baselines[0] and (sameness := too_alike(baselines, checker.tolerance)):
+        yield sameness
+    if names := {name for step in steps for name in nonfinite_names(step.baseline)}:
+        yield f"its baseline holds NaN or infinity in {', '.join(sorted(names))}", REAL_INPUTS
+    if any(checker.excused & step.reference.keys() for step in steps):
+        yield (
+            "its random outputs were not compared with their reference",
+            "Turn the randomness off.",
+        )
+
+
+def too_alike(baselines: list[Values], tolerance: Tolerance | None) -> tuple[str, str] | None:
+    first, *others = baselines
+    if not any(map(size_of, baselines)):
+        return "its outputs are empty", REAL_INPUTS
+    if not others:
+        constant = all(a.size > 1 and (a == a.flat[0]).all() for a in tensors_in(first))
+        return ("its outputs hold one constant value", REAL_INPUTS) if constant else None
+    if not any(differences(first, other, None) for other in others):
+        return "its outputs are the same for every sample", REAL_INPUTS
+    if not any(differences(first, other, tolerance) for other in others):
+        return "one sample's outputs would pass for another's", "Lower --atol or --rtol."
+    return None
+
+
+def require_checkable_reference(checker: Checker) -> None:
+    model, references = checker.model, [step.reference for step in checker.workload.steps]
+    given = any(references) and not (model.test_case or model.cpu_reference)
+    if given and not any(map(checker.checked_part, references)):
+        raise InputError(
+            f"{model.name}: its reference cannot be checked, since those outputs are random. "
+            "Give inputs that turn the randomness off, or drop --reference."
+        )

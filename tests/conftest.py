@@ -54,6 +54,12 @@ class Result:
         assert cause is None or finding["cause"] == cause, finding
         return finding
 
+    def not_judged(self, *words):
+        assert (self.code, self.report["verdict"]) == (2, "error"), self.out + self.err
+        for word in words:
+            assert word in self.out.splitlines()[-1]
+        return self
+
     def refused(self, *words):
         assert self.code == 2, self.out + self.err
         assert len(self.err.strip().splitlines()) == 1, self.err
@@ -118,7 +124,9 @@ def library(tmp_path_factory):
     path = tmp_path_factory.mktemp("faults") / "libfaults.so"
     compiler = ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
     source = ROOT / "tests/faults.c"
-    subprocess.run([*compiler, "-O2", "-shared", "-fPIC", source, "-o", path, "-lm"], check=True)
+    # Like the runtime itself, it keeps its globals from one session to the next.
+    flags = ["-lm", "-lpthread", "-Wl,-z,nodelete"] if sys.platform == "linux" else []
+    subprocess.run([*compiler, "-O2", "-shared", "-fPIC", source, "-o", path, *flags], check=True)
     return path
 
 

@@ -87,8 +87,9 @@ def test_a_host_that_differs_from_the_majority_is_named(cli, dask, fault):
     run = [*fault("host", size=1), "-c", 20, "--cluster", dask.address]
     finding = cli(*run).failed("mismatch", "host")
     assert (finding["host"], "output 'y' at [0, 0]" in finding["message"]) == ("c", True)
-    cli(*run, "--atol", 1e-5).passed()
-    cli(*fault("host", size=22), *run[3:], "--atol", 1e-5).failed("mismatch", "host")
+    many = ["--atol", 1e-5, "--samples", 40]
+    cli(*run, *many).passed()
+    cli(*fault("host", size=22), *run[3:], *many).failed("mismatch", "host")
 
 
 def test_bundles_come_back_and_replay(cli, dask, fault):

@@ -14,7 +14,7 @@ from stress.schema.facts import Difference, Element, Failure
 from stress.schema.histogram import Histogram
 from stress.schema.messages import Failed, Interval
 from stress.schema.plan import ModelPlan, Plan
-from stress.schema.report import Usage
+from stress.schema.report import RequirementResult, Usage
 from stress.supervisor.events import Measured
 from stress.supervisor.run import Supervisor
 from tui.app import Dashboard
@@ -110,6 +110,17 @@ def test_keys_lead_from_the_verdict_to_the_failure(size, models):
         assert run.told[-2:] == [signal.SIGINT] * 2
 
     drive(Dashboard(run, lambda: False), size, script)
+
+
+def test_each_requirement_shows_its_state_while_the_run_goes_on():
+    run = Recording(1)
+    result = RequirementResult("camera", "p99<5ms", 7.0, "7 ms", False, settled=False)
+    run.frozen = replace(run.frozen, report=replace(run.frozen.report, requirements=(result,)))
+
+    async def script(pilot):
+        assert "camera p99<5ms NOT MET so far (7 ms)" in await screen(pilot)
+
+    drive(Dashboard(run, lambda: False), (80, 24), script)
 
 
 def test_sorting_brings_failures_to_the_top_and_survives_resizing(monkeypatch):

@@ -86,7 +86,7 @@ def test_nondeterminism_fails_and_the_suggested_tolerance_passes(cli, fault):
     assert "--atol 6e-08" in advice
     cli(*jitter, *re.search(r"--atol \S+", advice)[0].split()).passed()
     cli(*jitter, "--rtol", 1e-5, "--atol", 1e-30).passed()
-    cli(*jitter, "--ref-atol", 1).failed("mismatch")
+    cli(*jitter, "--cpu-reference", "--ref-atol", 0.1).failed("mismatch")
 
 
 @two_cpus
@@ -128,6 +128,10 @@ def test_an_error_before_the_load_is_a_failure_not_a_usage_error(cli, fault, at)
     assert (result.failed("error")["count"], result.model["inferences"]) == (1, 10)
 
 
+def test_an_error_that_is_not_utf8_keeps_the_runtimes_words(cli, fault):
+    assert "Ger\\xe4t fort" in cli(*fault("latin1_error"), "-c", 1000).failed("error")["message"]
+
+
 def test_a_model_that_keeps_failing_is_given_up_quietly(cli, fault):
     result = cli(*fault("broken"), "-d", "forever")
     assert result.failed("error")["count"] == 1000
@@ -161,7 +165,10 @@ def test_a_random_output_must_still_be_finite(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("body", "weakness"),
-    [("y = Sub(x, x)", "same for every sample"), ("z = Sub(x, x) y = Div(z, z)", "NaN")],
+    [
+        ("y = Sub(x, x)", "same for every sample"),
+        ("m = ReduceMean(x) z = Sub(x, m) y = Sqrt(z)", "NaN"),
+    ],
 )
 def test_a_baseline_that_proves_little_is_a_warning(cli, tmp_path, body, weakness):
     model = write_model(tmp_path / "m.onnx", f"(float[8] x) => (float[8] y) {{ {body} }}")

@@ -1,5 +1,7 @@
 """`perf` and `mldev` take the command lines and files of the tools that they replace."""
 
+import re
+
 import numpy as np
 import pytest
 from builders import doubler, quantized
@@ -46,7 +48,11 @@ def test_perf_gives_the_mean_over_threads(cli, raw):
     result = cli("perf", "-M", "double.onnx", "-I", "xx", "-b", 2, "-c", 2, "-w", 0).passed()
     first, second, both = (float(row(result, name)[1]) for name in ("0", "1", "all"))
     assert both == pytest.approx((first + second) / 2, abs=1)
+    assert re.fullmatch(r"\d+\.\d", row(result, "all")[1])
     assert result.model["inferences"] == 100
+    timed = cli("perf", "-M", "double.onnx", "-I", "x", "-c", 2, "-l").passed()
+    first, second, both = ([*map(int, row(timed, name))] for name in ("0", "1", "all"))
+    assert (both[0], both[2]) == (min(first[0], second[0]), max(first[2], second[2]))
     assert result.report["plan"]["models"][0]["pin"] == CPUS[:2]
 
 
@@ -117,7 +123,7 @@ def test_repeating_a_life_cycle_step_does_nothing_and_skipping_one_is_refused(ra
 @pytest.mark.parametrize("test", ["inference_ordered", "inference_interleave"])
 def test_mldev_inference_writes_float_and_native_outputs(cli, raw, test):
     lists = ["--filelist", "double.onnx,x,o1,y", "--filelist", "quantized.onnx,real_x,o2,real_y"]
-    queues = ["--repetitions", 11, "--queue_pairs", 3, "--queue_size", 2, "--burst_size", 8]
+    queues = ["--rep=11", "--queue_p", 3, "--queue_size", 2, "--burst", 8]  # some abbreviated
     result = cli("mldev", "-l", "0-63", "--", "--test", test, *lists, *queues, "--stats").passed()
     assert [worker["inferences"] for worker in result.model["workers"]] == [5, 3, 3]
     assert (raw / "o1").read_bytes() == (raw / "o1.q").read_bytes() == (raw / "y").read_bytes()

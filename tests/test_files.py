@@ -199,7 +199,7 @@ def test_a_plan_from_windows_works_from_anywhere_and_flags_override_it(cli, tmp_
     path = "data/double.onnx"
     shape = { x = [[2, 4], [5, 4]] }
     rate = 100
-    require = ["p99<1h"]
+    require = ["max<1h"]
     """
     (tmp_path / "job/plan.TOML").write_bytes(plan.replace("\n", "\r\n").encode("utf-8-sig"))
     report = cli("job/plan.TOML", "-c", 9, "--atol", "filed:0.5").passed().report
@@ -220,6 +220,7 @@ def test_a_plan_from_windows_works_from_anywhere_and_flags_override_it(cli, tmp_
         ('[[model]]\npath = "folder\\new.onnx"', "single quotes"),
         ('[[model]]\npath = "gone.onnx"', "no such file"),
         ("count = 3", "no models"),
+        pytest.param("shape" + ".a" * 3000 + " = 1", "dots", id="dots"),
     ],
 )
 def test_a_wrong_plan_names_its_cause(cli, tmp_path, text, cause):

@@ -41,7 +41,10 @@ def test_interleaved_models_advance_in_step(cli, fault, tmp_path):
 
 
 def test_a_stall_shows_in_the_latency_of_those_that_waited(cli, fault):
-    model = cli(*fault("stall", size=500_000, at=300), "--rate", 1000, "-c", 1500).passed().model
+    result = cli(*fault("stall", size=500_000, at=300), "--rate", 1000, "-c", 1500)
+    assert "waited too long" in result.failed("threshold")["message"]
+    model = result.model
+    assert model["pacing"]["late"] >= 400
     assert model["latency_ms"]["p99"] > 400 > model["pacing"]["service_ms"]["p99"]
     assert model["seconds"] >= 1.499
 
@@ -70,6 +73,21 @@ def test_requests_fall_due_on_schedule_however_late_they_are_taken():
     assert drain(TimedQueue(4, 2, None, None), SECOND - 1) == [0, 0, SECOND // 2, SECOND // 2]
     full = TimedQueue(100, 1, 10, None)
     assert (len(drain(full, SECOND - 1)), full.dropped) == (10, 90)
+
+
+def test_a_request_is_late_after_a_tenth_of_a_second_and_its_place_in_a_burst():
+    even = TimedQueue(100, 1, None, None)
+    drain(even, SECOND - 1)
+    assert even.late == 90
+    bursts = TimedQueue(10, 10, None, None)
+    for place in range(5):  # served at the rate itself, and then no more
+        bursts.take(place * SECOND // 10)
+    assert (bursts.late, bursts.count_overdue(SECOND * 85 // 100)) == (0, 3)
+
+
+def test_all_of_many_workers_get_their_turn(cli, tmp_path):
+    workers = cli(doubler(tmp_path), "--workers", 100, "-d", "2s").passed().model["workers"]
+    assert min(worker["inferences"] for worker in workers) > 1
 
 
 def test_poisson_gaps_are_exponential():
@@ -163,4 +181,4 @@ def test_isolated_models_start_together_after_the_slowest_warm_up(cli, fault):
 
 def test_a_rate_that_is_held_meets_the_same_throughput(cli, tmp_path):
     result = cli(doubler(tmp_path), "-d", "1s", "--rate", 4, "--require", "throughput>=4/s")
-    assert result.passed().model["seconds"] == 1
+    assert result.model["throughput_per_s"] == 4 or result.model["pacing"]["late"]

@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "samples": {"tensors", "graph"},
     "runtime": {"tensors", "graph"},
     "storage": {"tensors"},
-    "planning": {"tensors"},
+    "planning": {"tensors", "runtime"},
     "workload": {"tensors", "samples", "runtime"},
     "engine": {"tensors", "graph", "samples", "runtime", "workload", "storage"},
     "verdict": set(),

@@ -12,12 +12,14 @@ from xml.etree import ElementTree
 
 import jsonschema
 import numpy as np
+import onnx
 import psutil
 import pytest
-from builders import doubler
-from conftest import ROOT, wait_until_measuring
+from builders import doubler, write_model
+from conftest import ROOT, two_cpus, wait_until_measuring
 from prometheus_client.parser import text_string_to_metric_families
 
+from stress.runtime.model_file import read_model
 from stress.storage.formats import report_schema
 
 SCHEMA = json.loads((ROOT / "docs/report.schema.json").read_text())
@@ -128,8 +130,8 @@ def test_a_bundle_cannot_make_the_runtime_write_a_file(cli, fault, tmp_path):
         "ep.context_file_path": str(tmp_path / "planted")
     }
     file.write_text(json.dumps(saved))
-    replayed = cli("replay", file, *fault("flip")[1:])
-    assert "Left out ep.context_file_path" in replayed.out
+    replayed = cli("replay", file, *fault("flip")[1:], "--model", fault("clean")[0])
+    replayed.not_judged("ep.context_file_path", "--session-config")
     assert "planted" not in json.dumps(replayed.report)
 
 
@@ -146,31 +148,95 @@ def test_compare_gates_on_outputs_findings_and_comparability(cli, fault, monkeyp
     assert (reseeded.code, "NOT COMPARABLE" in reseeded.out) == (2, True)
     monkeypatch.setenv("FAULTY_HOST", "1")
     changed = cli(*model).folder
-    assert (compare(before, changed).code, compare(before, changed, "--atol", 1e-5).code) == (1, 0)
+    exactly = compare(before, changed)
+    assert (exactly.code, compare(before, changed, "--atol", 1e-5).code) == (1, 0)
+    assert ("worst element" in exactly.out, exactly.out.splitlines()[-1][:7]) == (True, "CHANGED")
+    assert compare(before, cli(*model, "--atol", 1e-5).folder).code == 1
+    unchecked = cli(*model, "-p", 0).folder
+    assert compare(unchecked, unchecked).out.splitlines()[-1].startswith("NOT JUDGED")
     compare(before, before / "junit.xml").refused("not a modelstress report")
 
 
-@pytest.mark.parametrize(("factor", "code"), [(1, 0), (0.95, 0), (0.7, 1), (2, 0)])
-def test_compare_judges_speed_against_its_noise(cli, tmp_path, factor, code):
+@pytest.mark.parametrize(
+    ("factor", "p99_factor", "seconds", "code"),
+    [
+        (1, 1, 20, 0),
+        (0.95, 1.5, 20, 0),
+        (2, 0.1, 20, 0),
+        (0.7, 1, 20, 1),
+        (1, 11, 20, 1),
+        (1, 1, 2, 2),
+        (0.576, 1, 2, 2),
+        (0.3, 1, 2, 1),
+    ],
+)
+def test_compare_judges_speed_and_tail_against_their_noise(
+    cli, tmp_path, factor, p99_factor, seconds, code
+):
     report = json.loads((STORED / "1/report.json").read_text()) | {
         "findings": [],
         "verdict": "pass",
     }
     model = report["models"][0]
-    for name, speed in (("a.json", 1000), ("b.json", 1000 * factor)):
-        model["throughput_per_s"], model["pacing"] = speed, None
-        model["series"] = [
-            model["series"][0] | {"throughput_per_s": speed + n % 3} for n in range(20)
-        ]
+    for name, speed, p99 in (("a.json", 1000, 2.6), ("b.json", 1000 * factor, 2.6 * p99_factor)):
+        model["throughput_per_s"], model["pacing"], model["latency_ms"]["p99"] = speed, None, p99
+        point = model["series"][0] | {"p99_ms": p99}
+        model["series"] = [point | {"throughput_per_s": speed + n % 3} for n in range(seconds)]
         (tmp_path / name).write_text(json.dumps(report))
     assert cli("compare", "a.json", "b.json", out=False).code == code
+
+
+def test_every_byte_of_external_weights_is_in_the_models_hash(tmp_path):
+    path = write_model(
+        tmp_path / "m.onnx",
+        "(float[1] x) => (float[n] y) { y = Add(x, w) }",
+        w=np.zeros(10 << 20, np.float32),
+    )
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="w.data")
+    before = read_model(path).sha256
+    with (tmp_path / "w.data").open("r+b") as file:
+        file.seek(3 << 19)
+        file.write(b"\1")
+    assert read_model(path).sha256 != before
+
+
+def test_a_replay_that_does_not_reach_the_call_is_not_judged(cli, fault):
+    model, *library = fault("flip")
+    cli(
+        "replay", cli(model, *library, "-c", 1000, "--fail-fast").folder, *library, "-c", 50
+    ).not_judged("--count")
+
+
+def test_a_replay_brings_back_the_calls_before_the_failure(cli, fault, tmp_path):
+    (tmp_path / "in").mkdir()
+    for n, value in enumerate((1, 2, 500, 3)):
+        np.save(tmp_path / f"in/{n}.npy", np.full((1, 64), value, np.float32))
+    model, *library = fault("after_large", at=100)
+    first = cli(model, *library, "-c", 200, "--input", "in")
+    shutil.rmtree(tmp_path / "in")
+    cli("replay", first.folder / first.failing[0]["failure"]["bundle"], *library).failed("mismatch")
+
+
+@two_cpus
+def test_a_replay_brings_back_the_other_models_or_says_what_it_lacks(cli, fault):
+    other, (model, *library) = fault("clean", "other", work_us=300)[0], fault("race", work_us=300)
+    first = cli(other, model, *library, "-c", 1500)
+    bundle = first.folder / first.failed("mismatch")["failure"]["bundle"]
+    other.unlink()
+    again = cli("replay", bundle, *library)
+    assert (again.failed("mismatch")["model"], again.report["models"][1]["name"]) == (
+        "model",
+        "other",
+    )
+    shutil.rmtree(bundle / "company")
+    cli("replay", bundle, *library, "--workers", 1).not_judged("the model other")
 
 
 @pytest.mark.parametrize("version", sorted(STORED.iterdir()), ids=lambda path: path.name)
 def test_what_each_released_format_stored_still_opens(cli, version):
     assert "still there" in cli("compare", version, version, out=False).out
     cli("replay", version / "bundle").failed("reference")
-    cli(version / "plan.toml").passed()
+    cli(version / "plan.toml", "-c", 100).passed()
 
 
 def test_a_report_from_a_newer_release_says_so(cli, tmp_path):

@@ -32,7 +32,7 @@ def test_models_run_together_for_exactly_the_count(cli, tmp_path):
 def test_a_duration_ends_the_run_and_progress_lines_carry_the_time(cli, tmp_path):
     result = cli(doubler(tmp_path), "-d", "2500ms", "-c", 10**12).passed()
     assert result.model["seconds"] >= 2.5
-    assert re.search(r"(?m)^\d{4}-\d\d-\d\dT\S+ 0:00:0\d PASSING", result.out)
+    assert re.search(r"(?m)^\d{4}-\d\d-\d\dT\S+ 0:00:\d\d (PASSING|STARTING)", result.out)
 
 
 def test_the_demo_passes_its_references_and_takes_run_options(cli):
@@ -114,6 +114,11 @@ def test_a_bad_model_is_refused_before_any_stress(cli, tmp_path, content, cause)
         (["--seed", "double:5"], "whole run"),
         (["--require", "p99<5"], "needs a unit"),
         (["--require", "p98<5ms"], "no metric"),
+        (["--require", "p99>5ms"], "Did you mean 'p99<5ms'"),
+        (["--require", "throughput<=5/s"], "Did you mean 'throughput>=5/s'"),
+        (["--ref-atol", "1"], "it has none"),
+        (["--tolerance", "1"], "it has none"),
+        (["--allow", "leaks"], "expected mismatch or"),
         (["--pin", "4000"], "cannot pin"),
         (["--isolate", "--schedule", "interleave"], "--isolate"),
         (["--isolate", "-s", "1GB"], "--shmsize"),

@@ -15,6 +15,7 @@ from builders import doubler, write_model
 from conftest import wait_for, wait_until_measuring
 
 from stress.schema.plan import ModelPlan, Plan
+from stress.supervisor.clock import Clock
 from stress.supervisor.run import Supervisor
 
 
@@ -122,8 +123,7 @@ def test_stopping_an_open_ended_run_is_a_pass_and_nohup_keeps_going(cli, tmp_pat
 
 def test_stopping_does_not_turn_a_stuck_call_into_a_pass(cli, fault):
     process = cli.start(*fault("hang", at=70), "-d", "forever", "--rate", 100)
-    wait_until_measuring(process)
-    time.sleep(1)
+    wait_until_stuck(process)
     process.send_signal(signal.SIGINT)
     cli.finish(process).failed("hang")
 
@@ -220,10 +220,63 @@ def test_a_call_that_returns_after_the_timeout_is_a_hang_too(cli, fault):
     cli(*stalling, "--timeout", "5s").passed()
 
 
-def test_stopping_does_not_turn_a_stuck_reload_into_a_pass(cli, fault, tmp_path):
-    process = cli.start(*fault("clean"), "-d", "forever", "--reload-every", 500)
+def wait_until_stuck(process):
+    """Until four lines in a row show the same count."""
+
+    def stuck():
+        lines = (process.folder / "intervals.jsonl").read_text().split("\n")[:-1]
+        counts = [json.loads(line)["models"][0]["inferences"] for line in lines[-4:]]
+        return len(counts) == 4 and counts[0] and len(set(counts)) == 1
+
     wait_until_measuring(process)
-    fault("load_hang", "next")[0].replace(tmp_path / "model.onnx")
-    time.sleep(1)
+    wait_for(stuck)
+
+
+def test_stopping_does_not_turn_a_stuck_reload_into_a_pass(cli, fault):
+    process = cli.start(
+        *fault("reload_hang", at=3), "-d", "forever", "--reload-every", 60, "--rate", 100
+    )
+    wait_until_stuck(process)
     process.send_signal(signal.SIGINT)
     assert cli.finish(process).failed("hang")["failure"]["phase"] == "loading"
+
+
+def test_an_abandoned_call_is_no_pass_even_after_one_as_slow(cli, fault):
+    slow_then_stuck = fault("stall_then_hang", at=2000, size=2_200_000, work_us=500)
+    process = cli.start(*slow_then_stuck, "-d", "forever")
+    wait_until_stuck(process)
+    process.send_signal(signal.SIGINT)
+    assert cli.finish(process).code in (1, 130)
+
+
+def test_an_engine_that_is_stopped_is_a_hang_in_a_call_or_between_them(cli, fault):
+    cli(*fault("self_stop"), "-d", "forever", "--timeout", "2s").failed("hang")
+    process = cli.start(*fault("clean"), "-d", "forever", "--rate", 0.01, "--timeout", "2s")
+    wait_until_measuring(process)
+    engines(process)[0].suspend()
+    assert "between calls" in cli.finish(process).failed("hang")["message"]
+
+
+def test_a_plug_in_that_blocks_on_import_meets_the_load_timeout(cli, tmp_path):
+    (tmp_path / "stuck_plugin.py").write_text("import time; time.sleep(600)")
+    plug_in = ["--provider", "x", "--provider-library", "stuck_plugin", "--load-timeout", "1s"]
+    result = cli(doubler(tmp_path), *plug_in, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert result.failed("hang")["failure"]["phase"] == "loading"
+
+
+def test_one_stall_of_the_parent_switches_no_check_off():
+    clock = Clock()
+    clock.last_tick = time.monotonic() - 30, 0.0
+    assert clock.tick() <= 0.5
+    assert (round(clock.suspension_within(30.1)), clock.suspension_within(5)) == (30, 0)
+    clock.last_tick = time.monotonic(), 100.0
+    assert clock.suspension_within(30.1) == 0
+
+
+@pytest.mark.parametrize("handles", [6, 9, 12, 15])
+def test_too_few_file_handles_are_our_fault_and_not_the_models(cli, tmp_path, handles):
+    def few_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (handles, handles))
+
+    result = cli(doubler(tmp_path), "-c", 5, preexec_fn=few_files)
+    assert result.passed() if result.code == 0 else result.refused("open files")

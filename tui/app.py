@@ -20,6 +20,7 @@ Page = Literal["overview", "model", "finding", "help"]
 LOOK_S = 0.25
 LOOKS_PER_DRAW = 4  # once the models run, their figures change once a second
 SMALLEST_CHART = 8
+DISTURBED = " (other programs are slowing them)"
 
 
 class Dashboard(App[None]):
@@ -65,12 +66,14 @@ class Dashboard(App[None]):
             lambda w, h: views.banner(self.snapshot, w, h > 2, self.stopping), "banner"
         )
         self.charts = Lines(self.draw_charts, "charts")
+        self.required = Lines(lambda w, h: views.requirements(self.snapshot.report), "required")
         self.models, self.findings = Rows("models", self.draw), Rows("findings", self.draw)
         self.details = Static()
         self.scroller = VerticalScroll(self.details, id="page")
 
     def compose(self) -> ComposeResult:
-        yield from (self.banner, self.models, self.charts, self.findings, self.scroller, Footer())
+        yield from (self.banner, self.required)
+        yield from (self.models, self.charts, self.findings, self.scroller, Footer())
 
     def on_mount(self) -> None:
         self.go("overview")
@@ -101,6 +104,7 @@ class Dashboard(App[None]):
         self.models.cursor = self.order.index(selected)
         self.arrange()
         self.banner.redraw()
+        self.required.redraw()
         model, span = report.models[selected], "whole run" if self.whole_run else "last minute"
         self.charts.border_title = text(
             f"{views.shortened(model.label, 40).rstrip()}, {model.state}: {span}"
@@ -118,7 +122,8 @@ class Dashboard(App[None]):
             shown = report.models[row := self.order[position]]
             return table.row(shown, recent[row], (shown.name, shown.host) in failing)
 
-        self.models.border_title = f"models, by {self.sorts[0]}"
+        disturbed = any(model.disturbed for model in report.models)
+        self.models.border_title = f"models, by {self.sorts[0]}" + DISTURBED * disturbed
         self.models.show([table.heading()], len(report.models), model_row)
         self.findings.border_title = f"findings: {len(report.findings) or 'none'}"
         self.findings.show(
@@ -130,7 +135,9 @@ class Dashboard(App[None]):
         report, height = self.snapshot.report, self.size.height
         banner = 4 if height >= 30 else 2
         findings = 2 + min(len(report.findings), max(2, height // 10))
-        room = height - banner - findings - 1
+        required = min(len(report.requirements), height // 8) if self.page == "overview" else 0
+        self.required.display, self.required.styles.height = required > 0, required
+        room = height - banner - required - findings - 1
         models = min(len(report.models) + 3, room if height < 36 else room - 12)
         has_charts = room - models >= SMALLEST_CHART
         self.banner.styles.height = banner

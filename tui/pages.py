@@ -33,10 +33,13 @@ def model_page(report: Report, model: ModelReport) -> RenderableType:
     spread = ", ".join(
         f"{n} {show_ms(getattr(latency, n))}" for n in latency.__struct_fields__ if n != "mean"
     )
+    spread += ", while other programs took much of the CPU" * model.disturbed
     counts = f"{model.inferences:,} inferences, {model.checked:,} checked, "
     counts += f"{model.errors:,} errors, {model.mismatches:,} mismatches"
     measured = [("counts", counts), ("latency", spread)] if model.inferences else []
-    return labelled([*words.details(report, model), *measured])
+    own = (r for r in report.requirements if (r.model, r.host) == (model.name, model.host))
+    required = [("required", f"{r.requirement} {r.state} ({r.shown})") for r in own]
+    return labelled([*required, *words.details(report, model), *measured])
 
 
 def finding_page(report: Report, finding: Finding) -> RenderableType:

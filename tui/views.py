@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
 from rich.cells import cell_len
 from rich.text import Text
 
 from stress.report import words
-from stress.report.summary import finding_line
+from stress.report.summary import finding_line, requirement_style
 from stress.report.terminal import STYLES, text
 from stress.schema.report import Finding, ModelReport, Point, Report, Snapshot, Usage
 from stress.schema.units import counted, figure, show_bytes, show_clock, show_ms
@@ -29,7 +30,9 @@ SORTS: dict[str, Callable[[ModelReport], object]] = {
 def banner(snapshot: Snapshot, width: int, tall: bool, stopping: bool) -> list[Text]:
     report, word = snapshot.report, words.verdict_so_far(snapshot)
     warnings = sum(finding.severity == "warn" for finding in report.findings)
-    colour = {"FAIL": "red", "ERROR": "red", "STARTING": "blue"}.get(word, "green")
+    colour = {"FAIL": "red", "ERROR": "red", "STARTING": "blue", "AT RISK": "yellow"}.get(
+        word, "green"
+    )
     detail = [report.reason] if report.verdict == "fail" else []
     if warnings and not detail:
         colour, detail = "yellow", [counted(warnings, "warning")]
@@ -43,6 +46,12 @@ def banner(snapshot: Snapshot, width: int, tall: bool, stopping: bool) -> list[T
     headline.align("center", width)
     edge = [Text(" " * width, style)] * tall
     return [*edge, headline, *edge, status(snapshot, width)]
+
+
+def requirements(report: Report) -> list[Text]:
+    """One line for each, the worst first."""
+    worst_first = sorted(report.requirements, key=lambda result: (result.met, not result.judged))
+    return [text(f" {words.requirement(r)}", requirement_style(r)) for r in worst_first]
 
 
 def status(snapshot: Snapshot, width: int) -> Text:
@@ -104,7 +113,7 @@ class ModelTable:
         rate = (
             rate if model.state == "running" else model.throughput_per_s * (model.state != "paused")
         )
-        cells = words.figures(model)
+        cells = words.figures(replace(model, disturbed=False))  # the table's title says that
         cells[1] = (
             (figure(rate) if self.roomy or rate < 100 else brief(round(rate))) if rate else "-"
         )

@@ -22,6 +22,7 @@ from stress.schema.report import Report
 from stress.schema.units import parse_seconds
 from stress.storage.folder import RunFolder, new_folder
 from stress.system.limits import cpu_budget
+from stress.verdict.limits import disturbance_note
 
 DESCRIPTION = """\
 Run each model alone, in pairs and all together, and show the slowdowns as a matrix.
@@ -53,6 +54,10 @@ def main(arguments: Sequence[str]) -> int:
     args = parser.read(arguments)
     plan = flat_out(build_plan([*args.paths, *args.models], args.flags, open_ended=False))
     everyone = tuple(range(len(plan.models)))
+    if not plan.checks_outputs:
+        raise InputError(
+            "interference checks every output, and the plan has compare = false. Drop it."
+        )
     if len(everyone) < 2:
         raise InputError("interference needs two models or more. A file may be named twice.")
     sizes = dict.fromkeys((1, 2, len(everyone)))
@@ -95,7 +100,8 @@ def main(arguments: Sequence[str]) -> int:
     show(
         *show_interference(measured, cpu_budget()),
         f"\nreports: {root}",
-        "PASS: no output was wrong",
+        *filter(None, [disturbance_note(first.models)]),
+        f"PASS: {first.reason}",
     )
     return 0
 
@@ -121,5 +127,7 @@ def measure(plan: Plan, groups: list[tuple[int, ...]], stage_s: float, out: Path
             )
 
     folder = RunFolder(str(out))
-    scripted = replace(plan, script=script, duration_s=stage_s, fail_fast=True, warmup=1)
+    scripted = replace(
+        plan, script=script, duration_s=stage_s, fail_fast=True, strict=False, warmup=1
+    )
     return execute(Job(scripted, folder), print_progress, more_to_come=True)

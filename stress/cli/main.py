@@ -5,10 +5,12 @@ import importlib
 import os
 import signal
 import sys
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
-from stress.schema.errors import InputError
+from stress.schema.errors import InputError, own_fault
+from stress.schema.units import printable
 
 if TYPE_CHECKING:
     from stress.api import Job
@@ -21,10 +23,10 @@ COMMANDS |= {"perf": "compat.perf", "mldev": "compat.mldev"}
 def main() -> int:
     try:
         return dispatch(sys.argv[1:])
-    except InputError as error:
-        from stress.cli.console import show
-
-        show(f"modelstress: {error}", error=True)
+    except Exception as error:  # exit 1 must always mean that a model failed
+        message = str(error) if isinstance(error, InputError) else own_fault(error)
+        with suppress(OSError):  # not through the console: with no file handle left, none imports
+            print(printable(f"modelstress: {message}"), file=sys.stderr, flush=True)
         return 2
     except KeyboardInterrupt:  # before a run has taken over the signals
         return 128 + signal.SIGINT

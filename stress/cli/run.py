@@ -37,7 +37,8 @@ commands (each has its own --help):
 An option about a model applies to all of them, or with a NAME: prefix to one,
 as in --input mnist:digit.npy. NAME is the file's name without its extension."""
 EPILOG = "exit codes: 0 pass, 1 fail, 2 could not run, 128 + signal stopped early"
-RESHAPING = ("inputs", "shapes", "dims", "batch", "ranges", "constants", "samples")
+# With any of these, the demo leaves out its input and reference files.
+RESHAPING = ("inputs", "shapes", "dims", "batch", "ranges", "constants", "samples", "cpu_reference")
 
 
 def run_models(arguments: Sequence[str], dashboard: Viewer) -> int:

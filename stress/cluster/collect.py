@@ -57,7 +57,7 @@ class Collector:
             if parts[-1] == "failure.json":
                 self.write_bundle(msgspec.json.decode(content, type=Bundle), target, described)
             else:
-                self.folder.write(f"{target}/{safe_file_name(parts[-1])}", content)
+                self.folder.write("/".join([target, *map(safe_file_name, parts[2:])]), content)
         findings = tuple(
             replace(f, failure=replace(f.failure, bundle=moved(f.failure.bundle)))
             if f.failure
@@ -68,9 +68,9 @@ class Collector:
 
     def write_bundle(self, bundle: Bundle, target: str, described: tuple[ModelReport, ...]) -> None:
         """The host's own copies of the files are gone, so the bundle must name ours."""
-        info = next(model.info for model in described if model.name == bundle.model)
+        infos = {model.name: model.info for model in described}
         failure = replace(bundle.failure, bundle=target)
-        write_bundle(self.folder, replace(bundle, plan=self.plan, failure=failure), info)
+        write_bundle(self.folder, replace(bundle, plan=self.plan, failure=failure), infos)
 
     def disagreement(self, one: ModelReport, other: ModelReport) -> str | None:
         assert one.session and other.session and one.samples

@@ -158,7 +158,11 @@ def unpack(update: bytes) -> Snapshot:
 
 
 def evidence(folder: Path, plan: Plan) -> bytes:
-    files = [*folder.glob("failures/*/*.*"), *folder.glob("runtime.log")]
+    files = [
+        *folder.glob("failures/*/*.*"),
+        *folder.glob("failures/*/before/*"),
+        *folder.glob("runtime.log"),
+    ]
     for model in plan.models:
         baselines = sorted(folder.glob(f"baselines/{model.folder_name}/*"))
         if model.run_tolerance or sum(file.stat().st_size for file in baselines) <= SMALL_BASELINES:

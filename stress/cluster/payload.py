@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stress.schema.errors import accessing
+from stress.schema.facts import SampleInfo, varies
 from stress.schema.plan import ModelPlan, Plan, TensorFile
 from stress.schema.report import ModelReport
 
@@ -45,7 +46,7 @@ def pack_payload(
             assert seen.info and seen.samples
             library = model.provider_library
             shipped = replace(
-                with_saved_samples(model, plan.checks_outputs, seen.samples.references > 0),
+                with_saved_samples(model, plan.checks_outputs, seen.samples),
                 path=ship(model.path, seen.info.external_data),
                 custom_ops=tuple(map(ship, model.custom_ops)),
                 provider_library=library
@@ -56,15 +57,14 @@ def pack_payload(
     return replace(plan, models=tuple(models))
 
 
-def with_saved_samples(model: ModelPlan, checks_outputs: bool, has_references: bool) -> ModelPlan:
+def with_saved_samples(model: ModelPlan, checks_outputs: bool, samples: SampleInfo) -> ModelPlan:
     saved = (TensorFile("samples"),)
     if not checks_outputs:  # hosts draw their own, from the same seed
         return replace(model, inputs=saved if model.inputs else (), twin=False)
-    tolerance = model.reference_tolerance
     return replace(
         model,
         inputs=saved,
-        references=saved if has_references else (),
+        references=saved if samples.references else (),
         twin=False,
         shapes={},
         dims={},
@@ -73,9 +73,8 @@ def with_saved_samples(model: ModelPlan, checks_outputs: bool, has_references: b
         batch=None,
         samples=None,
         cpu_reference=False,
-        ref_atol=tolerance.atol,
-        ref_rtol=tolerance.rtol,
-        tolerance_percent=None,
+        saved_tolerance=model.default_tolerance,
+        saved_inputs=any(map(varies, (fill for recipe in samples.recipes for fill in recipe))),
     )
 
 

@@ -197,4 +197,5 @@ def combine(rows: Sequence[ModelReport]) -> ModelReport:
         throughput_per_s=sum(row.throughput_per_s for row in rows),
         latency_ms=histogram.summary(),
         histogram=histogram,
+        disturbed=any(row.disturbed for row in rows),
     )

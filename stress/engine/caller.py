@@ -5,6 +5,7 @@ from time import perf_counter_ns as now
 from stress.engine.meter import Meter
 from stress.engine.model import Model
 from stress.engine.responder import Responder
+from stress.runtime.model_file import FileReplaced
 from stress.runtime.ort import error_text
 from stress.schema.facts import Phase
 from stress.system.status import NUMBER, PHASE, SAMPLE
@@ -80,6 +81,8 @@ class Caller:
         self.sequence.release()
         try:
             self.meter.add_reload(*model.sessions.reload(self.worker))
+        except FileReplaced:
+            raise
         except Exception as error:
             call = self.call_id(self.number + 1, self.sequence.episodes[0].steps[0])
             self.responder.on_failed_reload(call, error_text(error))

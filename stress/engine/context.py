@@ -17,5 +17,7 @@ class Context:
     statuses: list[WorkerStatus]
     send: Callable[[Event], None]
     go: threading.Event = field(default_factory=threading.Event)
-    halted: bool = False
+    halted: bool = False  # for the rest of the plan
+    enough: bool = False  # for this stage
+    run_on: bool = False
     paused: set[int] = field(default_factory=set)

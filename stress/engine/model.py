@@ -1,14 +1,17 @@
 """A model's life cycle: initial, loaded, started, and back."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from stress.engine.context import Context
 from stress.engine.prepare import prepare
 from stress.engine.records import record_baselines, record_for_hosts, session_info
 from stress.engine.sessions import Sessions
+from stress.runtime.model_file import ModelFiles
 from stress.runtime.settings import settings_for
 from stress.schema.errors import InputError
-from stress.schema.messages import Failed, Interval, Started
+from stress.schema.facts import Phase
+from stress.schema.messages import Doubted, Failed, Interval, Started
 from stress.schema.plan import Action
 from stress.system.cpus import ALL_CPUS
 from stress.system.limits import CAN_PIN
@@ -17,7 +20,7 @@ from stress.workload.baselines import BaselineTaker, NoBaseline
 from stress.workload.checker import Checker
 from stress.workload.episodes import Workload
 from stress.workload.failures import FailureLog
-from stress.workload.weaknesses import require_checkable_reference
+from stress.workload.weaknesses import REAL_INPUTS, has_no_finite_value, require_checkable_reference
 
 TRANSITIONS = {
     "choose": ("new", "initial"),
@@ -42,7 +45,7 @@ class Model:
             context.folder, self.plan, lambda failure: context.send(Failed(index, failure))
         )
         self.checker: Checker | None = None  # None until it has baselines
-        self.last_baseline_sample = 0
+        self.last_baseline_sample, self.solo_ms = 0, 0.0
 
     def advance(self, action: Action) -> None:
         """Repeating an action does nothing, skipping one is refused, and a failed one is final."""
@@ -58,14 +61,16 @@ class Model:
     def choose(self) -> None:
         plan = self.context.plan
         try:
-            settings = settings_for(self.plan, plan)
+            with self.statuses[0].showing(Phase.LOADING):  # a plug-in can block on import
+                settings = settings_for(self.plan, plan)
         except InputError as error:
             raise InputError(f"{self.plan.name}: {error}") from None
         if self.plan.pin and not (CAN_PIN and set(self.plan.pin) <= set(ALL_CPUS)):
             usable = ", ".join(map(str, ALL_CPUS)) if CAN_PIN else "none on this platform"
             raise InputError(f"{self.plan.name}: cannot pin to those CPUs. Usable ones: {usable}.")
-        self.sessions = Sessions(self.plan, settings, self.cpus, self.statuses)
         self.workload = prepare(self.context, self.index, settings, self.statuses[0])
+        files = ModelFiles(Path(self.plan.path), self.workload.info)
+        self.sessions = Sessions(self.plan, files, settings, self.cpus, self.statuses)
         release_freed_memory()
         if not plan.measures:
             record_for_hosts(plan, self.workload)
@@ -81,16 +86,22 @@ class Model:
         on_device = self.sessions.settings.on_device
         taker = BaselineTaker(session, self.workload, self.failures, self.statuses[0], on_device)
         with suppress(NoBaseline):
-            self.checker = taker.take(self.cpus, plan.checks_outputs)
+            self.checker = taker.take(self.cpus, plan.checks_outputs, self.doubt)
         session.has_run, self.last_baseline_sample = True, taker.last_sample
         self.failures.count_calls(taker.calls)
         failures, errors = dict(taker.failures), dict(taker.errors)
         self.context.send(Interval(self.index, 0, None, failures=failures, errors=errors))
         if self.checker:
             require_checkable_reference(self.checker)
+            if plan.checks_outputs and has_no_finite_value(self.checker):
+                self.doubt("its outputs hold no finite value, so nothing was checked", REAL_INPUTS)
             record_baselines(plan, self.context.folder, self.checker)
-            info = session_info(plan, self.sessions, self.checker, taker.solo_ms())
+            info = session_info(plan, self.sessions, self.checker, taker.solo_times_ms())
+            self.solo_ms = info.solo_ms
             self.context.send(Started(self.index, info))
+
+    def doubt(self, reason: str, remedy: str) -> None:
+        self.context.send(Doubted(self.index, reason, remedy))
 
     def stop(self) -> None:
         """Workers and their buffers end with their stage, so a model holds only its sessions."""

@@ -7,6 +7,8 @@ import numpy as np
 from stress.schema.plan import ModelPlan, Plan
 
 DEFAULT_QUEUE_SIZE = 10_000
+LATE_NS = 100_000_000
+POISSON_GAPS = 5  # random arrivals bunch up, and a queue that keeps pace is at times this long
 
 
 class TimedQueue:
@@ -20,12 +22,28 @@ class TimedQueue:
         self.gap = burst * 1e9 / rate  # between bursts, on average
         self.waiting: deque[int] = deque()
         self.next_due = 0.0
-        self.dropped = 0
+        self.dropped = self.late = 0
+        self.patience = LATE_NS + (POISSON_GAPS * self.gap if poisson else 0)
+        self.last_taken, self.place_in_burst = -1, 0
 
     def take(self, now: int) -> int | None:
         """The due time of the next request, or None if none is due by `now`."""
         self.admit(now)
-        return self.waiting.popleft() if self.waiting else None
+        if not self.waiting:
+            return None
+        due = self.waiting.popleft()
+        self.late += self.is_late(due, now)
+        return due
+
+    def count_overdue(self, now: int) -> int:
+        """At the end: the requests that were never served, and had waited too long already."""
+        return sum(self.is_late(due, now) for due in self.waiting)
+
+    def is_late(self, due: int, now: int) -> bool:
+        """Ask in order. A burst's requests may wait as long as if they were evenly spaced."""
+        self.place_in_burst = self.place_in_burst + 1 if due == self.last_taken else 0
+        self.last_taken = due
+        return now - due > self.patience + self.gap * self.place_in_burst / self.burst
 
     def admit(self, now: int) -> None:
         while self.next_due <= now:

@@ -11,13 +11,13 @@ from stress.runtime.session import Session, throwaway_session
 from stress.runtime.settings import SessionSettings
 from stress.samples.choose import Chooser, Sample
 from stress.samples.overrides import unused_names
-from stress.samples.source import SampleSource, varies
+from stress.samples.source import SampleSource
 from stress.schema.errors import InputError
-from stress.schema.facts import ModelInfo, Origin, Phase, SampleInfo
+from stress.schema.facts import ModelInfo, Origin, Phase, SampleInfo, varies
 from stress.schema.messages import Chosen, Described, Trying
 from stress.schema.plan import ModelPlan
 from stress.system.status import WorkerStatus
-from stress.tensors.differences import digest, nonfinite_names
+from stress.tensors.differences import digest, names_with_infinity, names_with_nan
 from stress.tensors.quantize import dequantized
 from stress.tensors.types import Values, shapes_of
 from stress.workload.episodes import Episode, Step, Workload, distinct
@@ -50,12 +50,10 @@ def prepare(
         raise type(error)(f"{model.name}: {error}") from None
     with status.showing(Phase.CHOOSING_SAMPLES):
         bindable = not settings.on_device and writes_in_place(session, samples)
-    episodes = []
-    for number, (sample, reference) in enumerate(zip(samples, references, strict=True)):
-        excusable = nonfinite_names(reference) | nonfinite_names(sample.outputs if on_cpu else {})
-        episodes.append(
-            Episode(sample.origin, (Step(number, sample.inputs, reference, excusable),))
-        )
+    episodes = [
+        episode_of(model, number, sample, reference, on_cpu)
+        for number, (sample, reference) in enumerate(zip(samples, references, strict=True))
+    ]
     random_outputs = file.graph.random_tensors() & set(session.output_names)
     workload = Workload(info, source, episodes, distinct(episodes), random_outputs, bindable)
     origins = tuple(sample.origin for sample in samples)
@@ -63,6 +61,22 @@ def prepare(
     with status.showing(Phase.CLEAN_UP):
         session.close()
     return workload
+
+
+def episode_of(
+    model: ModelPlan, number: int, sample: Sample, reference: Values, on_cpu: bool
+) -> Episode:
+    """Infinity that the CPU gives is healthy. So is its NaN, if the input may be to blame."""
+    origin, cpu = sample.origin, sample.outputs if on_cpu else {}
+    is_users_own = not (origin.twin or model.saved_inputs) and all(
+        fill.kind == "file" or fill.reason == "--constant" for fill in origin.recipe
+    )
+    is_finite = not (names_with_nan(sample.inputs) or names_with_infinity(sample.inputs))
+    may_be_nan = set() if model.cpu_reference else names_with_nan(reference)
+    if not (is_users_own and is_finite and origin.recipe):
+        may_be_nan |= names_with_nan(cpu)
+    may_be_infinite = names_with_infinity(reference) | names_with_infinity(cpu)
+    return Episode(origin, (Step(number, sample.inputs, reference, may_be_nan, may_be_infinite),))
 
 
 def model_info(model: ModelPlan, file: ModelFile, session: Session) -> ModelInfo:
@@ -94,7 +108,9 @@ def references_for(source: SampleSource, samples: list[Sample]) -> list[Values]:
     outputs = [sample.outputs for sample in samples if not sample.origin.twin]
     if not source.info.inputs:  # a test case may hold several data sets for a model like this
         outputs = outputs[:1]
-    references = source.read_references(outputs)
+    references = source.read_references(
+        outputs[:1] if model.saved_inputs and len(model.inputs) > 1 else outputs
+    )
     if not any(references) and not source.info.random_operators:
         raise InputError(f"{model.references[0].path}: it holds no tensor. Check the file.")
     return references + [{} for _ in samples[len(references) :]]

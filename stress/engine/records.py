@@ -1,6 +1,7 @@
 """What is kept of a model's samples and baselines: in files, and for the report."""
 
 from pathlib import Path
+from statistics import median
 
 from stress.engine.sessions import Sessions
 from stress.schema.facts import SessionInfo
@@ -33,7 +34,9 @@ def record_baselines(plan: Plan, run_folder: Path | None, checker: Checker) -> N
         save_baselines(run_folder / "baselines" / name, baselines)
 
 
-def session_info(plan: Plan, sessions: Sessions, checker: Checker, solo_ms: float) -> SessionInfo:
+def session_info(
+    plan: Plan, sessions: Sessions, checker: Checker, solo_ms: list[float]
+) -> SessionInfo:
     checks = plan.checks_outputs
     return SessionInfo(
         provider=sessions.settings.provider,
@@ -42,7 +45,8 @@ def session_info(plan: Plan, sessions: Sessions, checker: Checker, solo_ms: floa
         sessions=len(sessions),
         deterministic=checker.model.deterministic,
         load_ms=sessions.load_ms,
-        solo_ms=solo_ms,
+        solo_ms=median(solo_ms),
+        uneven=max(solo_ms) > 1.5 * min(solo_ms) + 0.02,
         preallocated=checks and checker.workload.bindable and not checker.excused,
         excused=tuple(sorted(checker.excused)),
         weaknesses=tuple(weaknesses(checker)) if checks else (),

@@ -24,8 +24,9 @@ class Responder:
         if not (faults := self.checker.faults(call.step, actual)):
             return False
         started = now()
+        self.model.sessions.require_same_weights()
         self.meter.failures.update(fault.kind for fault in faults)
-        self.halt_if_asked()
+        self.halt_if_asked({fault.kind for fault in faults})
         if self.model.failures.wrong(call, faults, actual):
             self.has_news = True
             first_look(self.model, call, actual)
@@ -46,8 +47,8 @@ class Responder:
     def count_error(self, call: CallId, text: str, inputs: Values) -> None:
         self.has_news |= not self.model.failures.messages
         self.meter.errors[self.model.failures.error(call, text, inputs)] += 1
-        self.halt_if_asked()
+        self.halt_if_asked({"error"})
 
-    def halt_if_asked(self) -> None:
-        if self.model.context.plan.fail_fast:
+    def halt_if_asked(self, kinds: set[str]) -> None:
+        if self.model.context.plan.fail_fast and kinds - set(self.model.plan.allow):
             self.model.context.halted = True

@@ -5,7 +5,6 @@ import platform
 import queue
 import sys
 import threading
-import traceback
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,11 +16,12 @@ from stress.engine.model import Model
 from stress.engine.threads import run_workers
 from stress.engine.triage import gather_evidence
 from stress.runtime.ort import runtime_versions, share_arena
-from stress.schema.errors import InputError, RejectedInput
+from stress.schema.errors import InputError, RejectedInput, own_fault
 from stress.schema.messages import (
     Command,
     Do,
     Done,
+    Enough,
     Event,
     Explained,
     Go,
@@ -61,8 +61,8 @@ def serve(commands: BinaryIO, events: BinaryIO) -> None:
             send(Done())
     except InputError as error:
         send(Refused(str(error), isinstance(error, RejectedInput)))
-    except Exception:
-        send(Refused(f"modelstress itself failed; please report this.\n{traceback.format_exc()}"))
+    except Exception as error:
+        send(Refused(own_fault(error)))
 
 
 def greet(context: Context) -> None:
@@ -84,9 +84,11 @@ def listen(commands: BinaryIO, context: Context, stages: "queue.SimpleQueue[Stag
             case Pause(model, paused):
                 (context.paused.add if paused else context.paused.discard)(model)
             case Halt():
-                context.halted = True
-                context.go.set()
-            case Go():
+                context.halted = context.enough = True
+            case Enough():
+                context.enough = True
+            case Go(run_on):
+                context.run_on, context.enough = run_on, False
                 context.go.set()
             case _:
                 stages.put(None)

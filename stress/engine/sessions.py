@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter_ns as now
 
+from stress.runtime.model_file import ModelFiles
 from stress.runtime.session import Session, open_or_refuse
 from stress.runtime.settings import SessionSettings
 from stress.schema.errors import accessing
@@ -20,11 +21,13 @@ class Sessions:
     def __init__(
         self,
         model: ModelPlan,
+        files: ModelFiles,
         settings: SessionSettings,
         cpus: tuple[int, ...],
         statuses: list[WorkerStatus],
     ) -> None:
         self.model, self.settings, self.cpus, self.statuses = model, settings, cpus, statuses
+        self.files = files
         self.content: bytes | None = None
         self.open: list[Session | None] = []
         self.load_ms = 0.0
@@ -74,4 +77,15 @@ class Sessions:
     def loading(self, worker: int) -> Iterator[None]:
         # A session's own threads inherit the CPUs of the thread that creates it.
         with self.statuses[worker].showing(Phase.LOADING), running_on(self.cpus):
-            yield
+            try:
+                yield
+            finally:  # another model's answers, or its half-written file, are no fault of this one
+                if self.content and self.open:
+                    self.require_same_weights()
+                else:
+                    self.files.require_unchanged()
+
+    def require_same_weights(self) -> None:
+        """A session may map its external weights, and then follows what is written to them."""
+        if self.files.info.external_data:
+            self.files.require_unchanged()

@@ -6,6 +6,7 @@ from time import perf_counter_ns as now
 from msgspec.structs import replace
 
 from stress.engine.caller import Caller
+from stress.engine.meter import CALLS_AT_ONCE
 from stress.engine.model import Model
 from stress.engine.pacing import TimedQueue, request_queue
 from stress.engine.stopwatch import Stopwatch
@@ -13,7 +14,7 @@ from stress.schema.facts import Phase
 from stress.schema.messages import Interval, WorkerState
 
 NEVER = sys.maxsize
-TURN_NS = 20_000_000  # how soon a worker notices a pause or the end
+LOOK_UP_NS = 20_000_000  # how soon a worker notices a pause or the end
 EARLY_NS = 60_000  # what sleep overshoots by; a request this near is served without another one
 
 
@@ -23,7 +24,8 @@ class ModelWorker:
         self.model, self.number, self.context = model, number, model.context
         plan = model.context.plan
         self.caller = Caller(model, number)
-        self.quota = NEVER if plan.count is None else plan.share(model.plan.workers, number)
+        is_counted = plan.count is not None and not (plan.replay and model.index > 0)
+        self.quota = plan.share(model.plan.workers, number) if is_counted else NEVER
         self.duration_ns = int(plan.duration_s * 1e9) if plan.duration_s else NEVER
         self.report_ns = int(max(0.25, plan.threads_at_once / 256) * 1e9)
         has_values = model.checker.checked_part(model.workload.steps[0].baseline)
@@ -32,42 +34,62 @@ class ModelWorker:
         self.early_ns = EARLY_NS if model.plan.rate else 0
         self.state: WorkerState = "running"
         self.clock = Stopwatch(now())
-        self.reported_ns = 0
+        self.reported_ns = self.next_sign_of_life = 0
+        self.is_extra = False
 
     def warm_up(self) -> None:
         caller, calls = self.caller, self.context.plan.warmup
         caller.status.claim()
         while caller.number < calls and not (caller.responder.gave_up or self.context.halted):
-            caller.call(calls - caller.number, now() + TURN_NS)
+            caller.call(min(CALLS_AT_ONCE, calls - caller.number), now() + LOOK_UP_NS)
             caller.meter.forget_calls()
         self.model.failures.count_calls(caller.number)
         caller.begin_phase(Phase.INFERENCE)
 
+    def prepare_to_run_on(self) -> bool:
+        """Go on as before, unmeasured, until told to stop. Returns whether it can."""
+        if self.state != "done":
+            return False
+        self.state, self.is_extra, self.caller.phase = "running", True, Phase.EXTRA_INFERENCE
+        self.quota = self.duration_ns = NEVER
+        plan, seed = self.context.plan, self.model.workload.source.key
+        self.queue = request_queue(plan, self.model.plan, self.number, seed)
+        return True
+
+    @property
+    def is_told_to_stop(self) -> bool:
+        """A signal ends the measured calls, and may be followed by extra ones."""
+        return self.context.enough or (self.context.halted and not self.is_extra)
+
     def begin(self, start: int) -> None:
-        self.clock, self.caller.responder.triage_ns = Stopwatch(start), 0
+        self.clock, self.reported_ns, self.caller.responder.triage_ns = Stopwatch(start), 0, 0
+        self.caller.meter.restart_thread_clocks()
         self.report()
 
-    def turn(self, most: int, until: int) -> int:
+    def advance(self, most: int, until: int) -> int:
         """Do what is due. Returns the nanoseconds for which there will be nothing to do."""
-        paused = self.model.index in self.context.paused and not self.context.halted
+        paused = self.model.index in self.context.paused and not (
+            self.is_extra or self.is_told_to_stop
+        )
         if paused or self.state == "paused":
             return self.rest(paused)
         caller, clock, responder = self.caller, self.clock, self.caller.responder
         elapsed = clock.elapsed()
         timed_out = elapsed >= self.duration_ns and (caller.number or self.queue)
-        if responder.gave_up or caller.number >= self.quota or timed_out or self.context.halted:
+        if responder.gave_up or caller.number >= self.quota or timed_out or self.is_told_to_stop:
             self.state = "gave up" if responder.gave_up else "done"
             self.report()
             return 0
         if elapsed - self.reported_ns >= self.report_ns:
             self.report()
         if self.queue is None:
-            end = clock.origin + min(elapsed + TURN_NS, self.duration_ns)
+            end = clock.origin + min(elapsed + LOOK_UP_NS, self.duration_ns)
             caller.call(min(most, self.quota - caller.number), min(until, end))
         elif (due := self.queue.take(elapsed + self.early_ns)) is not None:
             self.serve(clock.origin + due)
         elif isinstance(self.queue, TimedQueue):
-            return min(TURN_NS, int(self.queue.next_due) - elapsed - EARLY_NS)
+            return min(LOOK_UP_NS, int(self.queue.next_due) - elapsed - EARLY_NS)
+        caller.meter.fold_if_full()
         if responder.has_news:
             clock.leave_out(responder.triage_ns)
             responder.has_news, responder.triage_ns = False, 0
@@ -86,7 +108,9 @@ class ModelWorker:
             self.state = state
             (self.clock.stop if paused else self.clock.resume)()
             self.report()
-        return TURN_NS if paused else 0
+        elif now() >= self.next_sign_of_life:
+            self.report()
+        return LOOK_UP_NS if paused else 0
 
     def leave_out(self, suspended_ns: int) -> None:
         if self.state == "running":
@@ -98,11 +122,15 @@ class ModelWorker:
         latest = max(self.duration_ns, self.caller.ended - self.clock.origin)
         elapsed = max(min(self.clock.elapsed(), latest), self.reported_ns)
         seconds, self.reported_ns = (elapsed - self.reported_ns) / 1e9, elapsed
-        interval = Interval(self.model.index, self.number, self.state, seconds)
+        interval = Interval(self.model.index, self.number, self.state, seconds, extra=self.is_extra)
         if isinstance(queue := self.queue, TimedQueue):
             queue.admit(min(elapsed, self.duration_ns - 1))
-            interval = replace(interval, dropped=queue.dropped, backlog=len(queue.waiting))
-            queue.dropped = 0
+            late = queue.late + (queue.count_overdue(elapsed) if self.state == "done" else 0)
+            interval = replace(
+                interval, dropped=queue.dropped, late=late, backlog=len(queue.waiting)
+            )
+            queue.dropped = queue.late = 0
         interval = self.caller.meter.take(interval, self.checks_outputs)
         self.model.failures.count_calls(interval.inferences)
         self.context.send(interval)
+        self.next_sign_of_life = now() + 2 * self.report_ns

@@ -18,9 +18,15 @@ from stress.schema.errors import InputError, suggest
 from stress.schema.plan import ModelPlan, Plan, TensorFile
 
 HEADLESS_S = 10.0
+NO_REFERENCE = (
+    "--ref-atol, --ref-rtol and --tolerance apply to references, and it has none. Add --reference "
+    "or --cpu-reference; between runs, use --atol and --rtol."
+)
 LENGTH = {"count", "duration_s"}
 BY_NAME = ("shapes", "dims", "ranges", "constants")
-VALUE_CHECKS = ("references", "cpu_reference", "atol", "rtol")
+REFERENCE_TOLERANCES = ("ref_atol", "ref_rtol", "tolerance_percent")
+RELATIVE = ("ref_rtol", "tolerance_percent")  # two ways to give one setting
+VALUE_CHECKS = ("references", "cpu_reference", "atol", "rtol", *REFERENCE_TOLERANCES)
 
 
 @dataclass
@@ -53,7 +59,19 @@ def build_plan(models: Sequence[str | Listed], flags: Sequence[Flag], open_ended
     if not run.keys() & LENGTH and (in_turn or not open_ended):
         run["duration_s"] = HEADLESS_S
     checks_outputs = run.get("compare", True)
-    return Plan(tuple(model_plan(draft, common, checks_outputs) for draft in drafts), **run)
+    plan = Plan(tuple(model_plan(draft, common, checks_outputs) for draft in drafts), **run)
+    require_references(plan, drafts)
+    return plan
+
+
+def require_references(plan: Plan, drafts: list[Draft]) -> None:
+    """A tolerance for references shows that the user expects some to be compared."""
+    any_has_one = any(model.references or model.cpu_reference for model in plan.models)
+    for model, draft in zip(plan.models, drafts, strict=True):
+        is_own = (draft.plan_own | draft.flags).keys() & set(REFERENCE_TOLERANCES)
+        lacks_one = not (model.references or model.cpu_reference) and (is_own or not any_has_one)
+        if model.has_reference_tolerance and lacks_one:
+            raise InputError(f"{model.name}: {NO_REFERENCE}")
 
 
 def drafts_at(given: str, run: Settings) -> list[Draft]:
@@ -127,9 +145,8 @@ def model_plan(draft: Draft, common: Settings, checks_outputs: bool) -> ModelPla
     # What a flag rules out, a file gives up.
     for key in () if checks_outputs else VALUE_CHECKS:
         stored.pop(key, None)
-    for one, other in (("references", "cpu_reference"), ("ref_rtol", "tolerance_percent")):
-        if typed.keys() & {one, other}:
-            stored = {key: value for key, value in stored.items() if key not in (one, other)}
+    for key in RELATIVE if typed.keys() & set(RELATIVE) else ():
+        stored.pop(key, None)
     settings = layered(stored, typed)
     own = {
         n for layer in (draft.plan_own, draft.flags) for key in BY_NAME for n in layer.get(key, ())
@@ -149,6 +166,8 @@ def model_plan(draft: Draft, common: Settings, checks_outputs: bool) -> ModelPla
 
 def layered(below: Settings, above: Settings) -> Settings:
     both = {key: below[key] | above[key] for key in above if isinstance(below.get(key), dict)}
+    if "allow" in below and "allow" in above:
+        both["allow"] = [*below["allow"], *above["allow"]]
     for key in below.keys() & above.keys() & {"inputs", "references"}:
         # Files that name their tensors replace only those tensors' files.
         if None not in (named := {file.tensor for file in above[key]}):

@@ -33,10 +33,11 @@ def find_models(path: Path) -> list[FoundModel]:
 
 
 def models_under(folder: Path) -> Iterator[FoundModel]:
+    files = model_files(folder)
     if case := as_test_case(folder):
         yield case
-        return
-    yield from (FoundModel(file.stem, str(file)) for file in model_files(folder))
+        files.remove(Path(case.path))
+    yield from (FoundModel(file.stem, str(file)) for file in files)
     for child in sorted(folder.iterdir()):
         foreign = child.name.startswith(".") or any((child / mark).exists() for mark in NOT_MODELS)
         if child.is_dir() and not foreign and not folder.resolve().is_relative_to(child.resolve()):

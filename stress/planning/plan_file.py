@@ -11,6 +11,7 @@ from stress.schema.errors import InputError, accessing, suggest
 from stress.schema.units import MB
 
 MAX_BYTES = 4 * MB
+MAX_NESTING = 64
 BY_KEY = {option.key: option for option in OPTIONS}
 # What stands between the numbers of a list that is one value, such as a shape.
 JOINTS = {
@@ -43,11 +44,21 @@ def read_plan(path: Path) -> tuple[Settings, list[Listed]]:
         hint = "Write paths with / or in 'single quotes'." if b"\\" in data else "Correct it."
         raise InputError(f"{path}: not valid TOML: {error}. {hint}") from None
     tables = document.pop("model", [])
+    if nesting([document, tables]) > MAX_NESTING:
+        raise InputError(f"{path}: a key has over {MAX_NESTING} dots or levels. Put it in quotes.")
     top = read_table(document, path, None)
     tables = [tables] if isinstance(tables, dict) else tables
     if not tables or not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):
         raise InputError(f'{path}: it lists no models. Add a [[model]] with path = "model.onnx".')
     return top, [read_listed(table, path, number) for number, table in enumerate(tables, 1)]
+
+
+def nesting(items: list[Any]) -> int:
+    levels = 0
+    while tables := [item for item in items if isinstance(item, dict | list)]:
+        items = [inner for t in tables for inner in (t.values() if isinstance(t, dict) else t)]
+        levels += 1
+    return levels
 
 
 def read_listed(table: dict[str, Any], path: Path, number: int) -> Listed:

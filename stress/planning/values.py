@@ -7,9 +7,10 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from stress.schema.plan import EVERY_TENSOR, Requirement, Scaling, Shape, TensorFile
+from stress.schema.report import Kind
 from stress.schema.units import (
     LARGEST,
     NUMBER,
@@ -117,6 +118,9 @@ def requirement(text: str) -> dict[str, list[Requirement]]:
     metric = SPELLINGS.get(metric, metric)
     if metric not in (known := (*LATENCIES, "throughput", "memory")):
         raise ValueError(f"there is no metric {metric!r}. Choose from {', '.join(known)}")
+    if (relation[0] == ">") != (metric == "throughput"):
+        meant = relation.translate(str.maketrans("<>", "><"))
+        raise ValueError(f"that asks for a bad result. Did you mean '{match[1]}{meant}{amount}'?")
     example = {"throughput": "/s", "memory": "MB"}.get(metric, "ms")
     if re.fullmatch(NUMBER, amount.lower()):
         raise ValueError(f"{amount} needs a unit, as in {amount}{example}")
@@ -126,6 +130,10 @@ def requirement(text: str) -> dict[str, list[Requirement]]:
         limit = parse_bytes(amount) if metric == "memory" else 1000 * parse_seconds(amount)
     found: Any = Requirement(f"{match[1]}{relation}{amount}", metric, relation, limit)  # type: ignore[arg-type]
     return {metric + relation[0]: [found]}
+
+
+def kinds(text: str) -> list[str]:
+    return [one_of(*get_args(Kind))(word) for word in text.split(",")]
 
 
 def locate(text: str, base: Path) -> str:

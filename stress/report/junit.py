@@ -63,6 +63,8 @@ def case(
         failure = Failure(printable(failing[0].message), failing[0].cause or failing[0].kind)
         failure.text = printable(story)
         result.result = [failure]
+    elif unjudged := [finding for finding in findings if finding.unjudged]:
+        result.result = [Error(printable(unjudged[0].message), "not judged")]
     elif findings:
         result.system_out = printable(story)
     elif skipped:
@@ -84,8 +86,15 @@ def not_checked(report: Report, model: ModelReport, kind: str) -> str | None:
         "reference": None
         if model.checked and model.samples and model.samples.references
         else "no reference was compared",
-        "threshold": None if wanted.requirements or wanted.rate else "no requirement",
+        "threshold": no_threshold(report, model)
+        if wanted.requirements or wanted.rate
+        else "no requirement",
         "leak": None if "leak" in model.trends_judged else "too short to judge",
         "slowdown": None if "slowdown" in model.trends_judged else "too short to judge",
     }
     return "found in a process that models share: see run" if shared else reasons.get(kind)
+
+
+def no_threshold(report: Report, model: ModelReport) -> str | None:
+    own = (r for r in report.requirements if (r.model, r.host) == (model.name, model.host))
+    return next((f"{r.requirement} was not judged" for r in own if not r.judged), None)

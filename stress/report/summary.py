@@ -3,12 +3,13 @@
 import time
 from collections.abc import Iterator
 
+from msgspec.structs import replace
 from rich.console import RenderableType
 from rich.text import Text
 
 from stress.report import words
 from stress.report.terminal import STYLES, labelled, table, text
-from stress.schema.report import Finding, ModelReport, Report, Snapshot
+from stress.schema.report import Finding, ModelReport, Report, RequirementResult, Snapshot
 from stress.schema.units import counted, figure, show_bytes, show_clock, show_ms
 
 MOST_ROWS = 64
@@ -32,6 +33,7 @@ def summary(report: Report) -> Iterator[RenderableType]:
     yield table(
         ("model", *words.COLUMNS), (r for m in (*rows, *report.combined) for r in model_rows(m))
     )
+    yield from (text(note, "yellow") for note in report.notes if note.startswith("*"))
     if not report.hosts:
         yield text(f"\nmemory: {words.memory(report.memory)}")
     if report.requirements:
@@ -39,7 +41,7 @@ def summary(report: Report) -> Iterator[RenderableType]:
         yield requirements(report)
     if report.plan.save_samples and report.verdict == "fail":
         yield text("\nThe saved samples come from a run that failed: do not trust them.", "yellow")
-    yield from verdict(report)
+    yield from verdict(replace(report, notes=tuple(n for n in report.notes if n[0] != "*")))
 
 
 def verdict(report: Report) -> Iterator[RenderableType]:
@@ -57,6 +59,12 @@ def verdict(report: Report) -> Iterator[RenderableType]:
     yield Text.assemble(word, ": ", text(report.reason))
 
 
+def without_advice(report: Report) -> Report:
+    """For the other tools' short output: a pass keeps only the note about its figures."""
+    notes = tuple(note for note in report.notes if note.startswith("*") or report.verdict != "pass")
+    return replace(report, notes=notes)
+
+
 def plain_verdict(report: Report) -> str:
     """The same as plain text, with the verdict line first."""
     *lines, last = (str(part) for part in verdict(report))
@@ -69,7 +77,7 @@ def model_rows(model: ModelReport) -> Iterator[list[str | Text]]:
     counts = [text(count, "" if count == "0" else "bold red") for count in (errors, mismatches)]
     yield [name, *speeds, *counts]
     for number, worker in enumerate(model.workers if len(model.workers) > 1 else ()):
-        times = map(show_ms, (worker.latency_ms.p50, worker.latency_ms.p99, worker.latency_ms.max))
+        times = words.latencies(worker.latency_ms, model.disturbed)
         cells = [f"  worker {number}", f"{worker.inferences:,}", figure(worker.throughput_per_s)]
         yield [text(cell, "dim") for cell in (*cells, *times, "", "")]
 
@@ -80,11 +88,17 @@ def requirements(report: Report) -> RenderableType:
             "@".join(filter(None, [result.model, result.host])),
             result.requirement,
             result.shown,
-            text("met", "green") if result.met else text("NOT MET", "bold red"),
+            text(result.state, requirement_style(result)),
         ]
         for result in sorted(report.requirements, key=lambda result: result.met)[:MOST_ROWS]
     ]
-    return table(("model", "required", "observed", ""), rows, left=2)  # type: ignore[arg-type]
+    return table(("model", "required", "observed", ""), rows, left=3)  # type: ignore[arg-type]
+
+
+def requirement_style(result: RequirementResult) -> str:
+    if result.met:
+        return "green"
+    return "bold red" if result.judged and result.settled else "yellow"
 
 
 def finding_line(finding: Finding) -> Text:
@@ -115,8 +129,11 @@ def progress_line(snapshot: Snapshot) -> str:
     if len(measured) <= MODELS_IN_A_LINE:
         parts += (
             f"{m.name} {figure(m.throughput_per_s)}/s p99 {show_ms(m.latency_ms.p99)}"
+            + " (other programs are busy)" * m.disturbed
             for m in measured
         )
+    worst_first = sorted(report.requirements, key=lambda result: (result.met, not result.judged))
+    parts += (words.requirement(result) for result in worst_first[:MODELS_IN_A_LINE])
     totals = {
         "inference": sum(model.inferences for model in report.models),
         "error": sum(model.errors for model in report.models),

@@ -7,16 +7,35 @@ from pathlib import Path
 
 from stress.runtime.installed import provider_title
 from stress.schema.facts import Fill, TensorSpec
+from stress.schema.histogram import Latency
 from stress.schema.plan import ModelPlan, Plan, Tolerance
-from stress.schema.report import Environment, Finding, Memory, ModelReport, Report, Snapshot
+from stress.schema.report import (
+    Environment,
+    Finding,
+    Memory,
+    ModelReport,
+    Report,
+    RequirementResult,
+    Snapshot,
+)
 from stress.schema.units import counted, figure, show_bytes, show_ms, show_shape
 
 COLUMNS = ("inferences", "per second", "p50", "p99", "max", "errors", "mismatches")
 
 
+def latencies(latency: Latency, disturbed: bool) -> list[str]:
+    """A star points to the note about other programs."""
+    times = (latency.p50, latency.p99, latency.max)
+    return [show_ms(ms) + "*" * disturbed if ms else "-" for ms in times]
+
+
+def requirement(result: RequirementResult) -> str:
+    model = "@".join(filter(None, [result.model, result.host]))
+    return f"{model} {result.requirement} {result.state} ({result.shown})"
+
+
 def figures(model: ModelReport) -> list[str]:
-    latency = model.latency_ms
-    times = [show_ms(ms) if ms else "-" for ms in (latency.p50, latency.p99, latency.max)]
+    times = latencies(model.latency_ms, model.disturbed)
     rate = figure(model.throughput_per_s) if model.seconds else "-"
     return [f"{model.inferences:,}", rate, *times, f"{model.errors:,}", f"{model.mismatches:,}"]
 
@@ -31,6 +50,8 @@ def verdict_so_far(snapshot: Snapshot) -> str:
         return report.verdict.upper()
     if not any(model.inferences for model in report.models):
         return "STARTING"
+    if any(f.unjudged or f.provisional for f in report.findings):
+        return "AT RISK"
     return "PASSING" if report.plan.checks_outputs else "NO ERRORS (UNCHECKED)"
 
 
@@ -52,7 +73,7 @@ def replay(report: Report, finding: Finding) -> str:
         return ""
     model, bundle = plan_of(report, finding.model), str(Path(report.folder, finding.failure.bundle))
     words = ["modelstress", "replay", os.path.join(".", bundle) if bundle[0] == "-" else bundle]
-    for library in model.custom_ops:
+    for library in dict.fromkeys(name for each in report.plan.models for name in each.custom_ops):
         words += ["--custom-ops", library]
     if model.provider_library:
         words += ["--provider-library", model.provider_library]
@@ -132,11 +153,11 @@ def checking(plan: Plan, wanted: ModelPlan, model: ModelReport) -> str:
     text += f", {within(wanted.run_tolerance)}" if wanted.run_tolerance else ", bit for bit"
     if model.samples.references:
         source = "CPU reference" if wanted.cpu_reference else "reference"
-        exact = wanted.reference_tolerance == Tolerance()
+        exact = wanted.reference_tolerance() == Tolerance()
         text += f"; {counted(model.samples.references, source)}"
         if left_out := model.samples.unreferenced:
             text += f" (none for {', '.join(left_out)})"
-        text += ", exactly" if exact else f", {within(wanted.reference_tolerance)}"
+        text += ", exactly" if exact else f", {within(wanted.reference_tolerance())}"
     if model.session and model.session.excused:
         text += f"; random, so only type, rank and finiteness: {', '.join(model.session.excused)}"
     return text
@@ -169,7 +190,7 @@ def details(report: Report, model: ModelReport) -> list[tuple[str, str]]:
         text = f"service p50 {show_ms(pacing.service_ms.p50)}, p99 {show_ms(pacing.service_ms.p99)}"
         if pacing.rate_per_s:
             achieved = f"{figure(model.throughput_per_s)}/s of {figure(pacing.rate_per_s)}/s"
-            text = f"{achieved} achieved, {pacing.dropped:,} dropped; {text}"
+            text = f"{achieved} achieved, {pacing.late:,} late, {pacing.dropped:,} dropped; {text}"
         lines.append(("queue", f"{text}; latency counts from when a request was due"))
     if reloads := model.reloads:
         load, unload = show_ms(reloads.load_ms.p50), show_ms(reloads.unload_ms.p50)

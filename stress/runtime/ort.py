@@ -48,5 +48,8 @@ def share_arena(max_bytes: int) -> None:
 
 def error_text(error: BaseException) -> str:
     """The runtime's message, the same whichever way the model was called."""
-    text = " ".join(str(error)[: 4 * MAX_ERROR_CHARS].split()) or type(error).__name__
+    text = str(error)
+    if isinstance(error, UnicodeDecodeError):  # Python could not make a string of the message
+        text = error.object.decode(errors="backslashreplace")
+    text = " ".join(text[: 4 * MAX_ERROR_CHARS].split()) or type(error).__name__
     return SOURCE_LOCATION.sub("", PREAMBLE.sub("", text))[:MAX_ERROR_CHARS]

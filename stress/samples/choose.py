@@ -12,9 +12,9 @@ from stress.samples.draw import ALTERATIONS
 from stress.samples.overrides import Specs
 from stress.samples.recipes import FLOAT_RANGES, INTEGER_GUESSES, Guess, RecipeBuilder
 from stress.samples.shapes import READINGS, REALISTIC, TINY, Sizing
-from stress.samples.source import SampleSource, varies
+from stress.samples.source import SampleSource
 from stress.schema.errors import InputError, RejectedInput
-from stress.schema.facts import Origin, Recipe
+from stress.schema.facts import Origin, Recipe, varies
 from stress.schema.plan import Tolerance
 from stress.schema.units import MB, show_shape
 from stress.tensors.differences import differences, nonfinite, size_of

@@ -10,11 +10,11 @@ from stress.samples.draw import altered, draw_value, generator
 from stress.samples.overrides import Specs, variants, with_shapes
 from stress.samples.recipes import CONTROL_SIZE
 from stress.schema.errors import InputError
-from stress.schema.facts import Fill, ModelInfo, Origin, Recipe
+from stress.schema.facts import ModelInfo, Origin, Recipe
 from stress.schema.plan import ModelPlan
 from stress.schema.units import counted
 from stress.tensors.conform import conform_input, conform_reference
-from stress.tensors.files import list_files, read_samples, reading
+from stress.tensors.files import list_files, read_inputs, read_outputs, reading
 from stress.tensors.types import Values, copied, raw_size
 
 
@@ -31,7 +31,7 @@ class SampleSource:
         specs = {spec.name: spec for spec in self.variants[0]}
         entries = list_files(self.model.inputs, self.model.name, "input")
         samples: list[Values] = []
-        for found in read_samples(entries, self.variants[0], "input"):
+        for found in read_inputs(entries, self.variants[0]):
             samples.append({})
             for name, (path, content) in found.items():
                 with reading(path):
@@ -41,8 +41,6 @@ class SampleSource:
                 n for n, spec in specs.items() if "optional" in spec.containers[:1]
             )
             samples = [absent | sample for sample in samples]
-        if not all(samples):
-            raise InputError(f"{self.model.inputs[0].path}: a file holds no tensor. Remove it.")
         return samples
 
     def specs_around(self, file_sample: int) -> Specs:
@@ -85,7 +83,7 @@ class SampleSource:
             shapes = {getattr(values[name], "shape", None) for values in outputs}
             seen.append(replace(spec, shape=shapes.pop()) if len(shapes) == 1 else spec)
         entries = list_files(self.model.references, self.model.name, "output")
-        found = read_samples(entries, seen, "output")
+        found = read_outputs(entries, seen, len(outputs))
         if len(found) != len(outputs):
             raise InputError(
                 f"{self.model.references[0].path}: expected {counted(len(outputs), 'reference')}, "
@@ -98,10 +96,6 @@ class SampleSource:
                 with reading(path):
                     references[-1][name] = conform_reference(content, specs[name], actual[name])
         return references
-
-
-def varies(fill: Fill) -> bool:
-    return fill.kind in ("normal", "uniform", "choice")
 
 
 def fresh_origin(origin: Origin, worker: int, workers: int, call: int) -> Origin:

@@ -1,6 +1,7 @@
 """The one error that users see, and helpers that word it."""
 
 import difflib
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from os import PathLike
@@ -30,3 +31,14 @@ def accessing(path: str | PathLike[str]) -> Iterator[None]:
     except OSError as error:
         cause = error.strerror or error
         raise InputError(f"{path}: {cause}. Check the path and its permissions.") from None
+
+
+def own_fault(error: Exception) -> str:
+    """One line for an error that no check of ours expected."""
+    if isinstance(error, MemoryError | OSError) or "can't start new thread" in str(error):
+        cause = str(error) or "out of memory"
+        return f"the system refused modelstress ({cause}). Check its limits, as with `ulimit -a`."
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    file = frame.f_code.co_filename
+    what = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    return f"modelstress itself failed ({what}, at {file}:{line}). Please report this."

@@ -1,5 +1,6 @@
 """What an engine learns about a model and its failures. Plain data, kept in reports and bundles."""
 
+import math
 from collections.abc import Iterable
 from enum import IntEnum
 from typing import Literal
@@ -22,6 +23,7 @@ class Phase(IntEnum):
     INFERENCE = 6
     TRIAGE = 7
     CLEAN_UP = 8
+    EXTRA_INFERENCE = 9  # unmeasured, to see whether a trend goes on
 
     @property
     def label(self) -> str:
@@ -50,6 +52,10 @@ class Fill(Struct, frozen=True, omit_defaults=True):
     high: int | float = 0
     values: tuple[int | float | str, ...] = ()
     reason: str = ""
+
+
+def varies(fill: Fill) -> bool:
+    return fill.kind in ("normal", "uniform", "choice")
 
 
 Recipe = tuple[Fill, ...]
@@ -98,6 +104,7 @@ class SessionInfo(Struct, frozen=True):
     excused: tuple[str, ...]  # random outputs, checked for type, rank and finite values only
     weaknesses: tuple[tuple[str, str], ...]  # each with its remedy
     baseline_sha256: str
+    uneven: bool = False  # its samples differ much in how long they take
 
 
 class Element(Struct, frozen=True):
@@ -118,6 +125,7 @@ class Difference(Struct, frozen=True):
     # The least of each that passes by itself; None when no value would.
     atol_needed: float | None = None
     rtol_needed: float | None = None
+    worst: Element | None = None
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -175,3 +183,7 @@ def largest(needs: Iterable[float | None]) -> float | None:
             return None
         most = max(most, need)
     return most
+
+
+def furthest(found: Iterable[Difference]) -> Difference:
+    return max(found, key=lambda one: math.inf if one.atol_needed is None else one.atol_needed)

@@ -36,16 +36,15 @@ class Histogram(Struct):
     def add(self, other: "Histogram") -> None:
         if not other.count:
             return
-        counts = self.counts
-        for edge, count in other.counts.items():
-            counts[edge] = counts.get(edge, 0) + count
+        if counts := self.counts:
+            for edge, count in other.counts.items():
+                counts[edge] = counts.get(edge, 0) + count
+        else:
+            counts.update(other.counts)
         self.min_ns = min(self.min_ns, other.min_ns) if self.count else other.min_ns
         self.max_ns = max(self.max_ns, other.max_ns)
         self.count += other.count
         self.total_ns += other.total_ns
-
-    def copy(self) -> "Histogram":
-        return Histogram(dict(self.counts), self.count, self.total_ns, self.min_ns, self.max_ns)
 
     def quantiles_ms(self, *quantiles: float) -> list[float]:
         """Nearest-rank quantiles, within half a bucket of the true values."""
@@ -56,6 +55,9 @@ class Histogram(Struct):
             edge = edges[bisect_left(running, ceil(round(quantile * self.count, 6)))]
             found.append(min(max(round(edge * BUCKET_MIDDLE), self.min_ns), self.max_ns) / 1e6)
         return found
+
+    def count_above(self, ms: float) -> int:
+        return sum(count for edge, count in self.counts.items() if edge > ms * 1e6)
 
     def summary(self) -> Latency:
         if not self.count:

@@ -25,6 +25,14 @@ class LateReturn(Struct, frozen=True):
     seconds: float
 
 
+class Silence(Struct, frozen=True):
+    """An engine made no progress, and was in none of a model's calls."""
+
+    model: str | None
+    seconds: float
+    limit_flag: str
+
+
 class HangAtExit(Struct, frozen=True):
     pass
 
@@ -73,6 +81,7 @@ class UncomparedHosts(Struct, frozen=True):
 Incident = (
     Hang
     | LateReturn
+    | Silence
     | HangAtExit
     | Crash
     | RejectedAgain

@@ -35,12 +35,18 @@ class Halt(Message, frozen=True):
 class Go(Message, frozen=True):
     """Every engine is Ready."""
 
+    run_on: bool = False  # make extra calls, until the next Halt or Enough
+
+
+class Enough(Message, frozen=True):
+    """Stop the workers of this stage only."""
+
 
 class Exit(Message, frozen=True):
     pass
 
 
-Command = Setup | Do | Pause | Halt | Go | Exit
+Command = Setup | Do | Pause | Halt | Go | Enough | Exit
 
 
 class Hello(Message, frozen=True):
@@ -88,7 +94,11 @@ class Interval(Message, frozen=True, omit_defaults=True):
     errors: dict[str, int] = {}  # by message
     service: Histogram | None = None
     queued: Histogram | None = None  # from when each request was due
+    cpu_ns: int = 0  # of the worker's thread
+    waited_ns: int | None = None  # by that thread for a CPU, where the system says
+    extra: bool = False  # the calls came after those that are measured
     dropped: int = 0
+    late: int = 0
     backlog: int = 0
     loads: Histogram | None = None
     unloads: Histogram | None = None
@@ -105,18 +115,28 @@ class Explained(Message, frozen=True):
     evidence: Evidence
 
 
+class Doubted(Message, frozen=True):
+    """A check was too weak for its result to count."""
+
+    model: int
+    reason: str
+    remedy: str
+
+
 class Refused(Message, frozen=True):
     reason: str
     input_rejected: bool = False
 
 
 class Ready(Message, frozen=True):
-    """The workers have warmed up."""
+    """The workers wait for Go: after their warm-up, and again when they have finished."""
+
+    finished: bool
 
 
 class Done(Message, frozen=True):
     pass
 
 
-ModelEvent = Described | Trying | Chosen | Started | Interval | Failed | Explained
+ModelEvent = Described | Trying | Chosen | Started | Interval | Failed | Explained | Doubted
 Event = Hello | ModelEvent | Refused | Ready | Done

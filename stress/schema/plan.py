@@ -75,6 +75,11 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
     tolerance_percent: float | None = None
     cpu_reference: bool = False
     requirements: tuple[Requirement, ...] = ()
+    allow: tuple[str, ...] = ()  # kinds of finding that only warn
+    # For a replay or a cluster's host, whose files an earlier run saved: the tolerance that its
+    # references had by default, and whether the inputs were generated and may lack references.
+    saved_tolerance: Tolerance | None = None
+    saved_inputs: bool = False
 
     provider: str = "cpu"
     provider_options: dict[str, str] = {}
@@ -108,9 +113,8 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
             "--reload-every would destroy a session under other workers; use --sessions own": (
                 self.reload_every and self.workers > 1 and self.sessions == "shared"
             ),
-            "--cpu-reference and --reference both supply references; keep one": (
-                self.cpu_reference and self.references
-            ),
+            "--cpu-reference would replace the references that a flag, a plan or a test case "
+            "gives; keep one of the two": (self.cpu_reference and self.references),
             "--time-quantization needs --quantize or --dequantize": (
                 self.time_quantization and not (self.quantize or self.dequantize)
             ),
@@ -137,15 +141,24 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
         return Tolerance(self.atol or 0.0, self.rtol or 0.0)
 
     @property
-    def reference_tolerance(self) -> Tolerance:
-        default = Tolerance()
-        if self.cpu_reference or self.test_case:
-            default = CPU_REFERENCE_TOLERANCE if self.cpu_reference else TEST_CASE_TOLERANCE
+    def default_tolerance(self) -> Tolerance:
+        """Against references, for floats."""
+        if self.cpu_reference:
+            return CPU_REFERENCE_TOLERANCE
+        return self.saved_tolerance or (TEST_CASE_TOLERANCE if self.test_case else Tolerance())
+
+    def reference_tolerance(self, integers: bool = False) -> Tolerance:
+        """Integers are often classes or positions, so only the user can loosen their check."""
+        default = Tolerance() if integers else self.default_tolerance
         atol = default.atol if self.ref_atol is None else self.ref_atol
         rtol = default.rtol if self.ref_rtol is None else self.ref_rtol
         if self.tolerance_percent is not None:
             atol, rtol = self.ref_atol or 0.0, self.tolerance_percent / 100
         return Tolerance(max(atol, self.atol or 0.0), max(rtol, self.rtol or 0.0))
+
+    @property
+    def has_reference_tolerance(self) -> bool:
+        return (self.ref_atol, self.ref_rtol, self.tolerance_percent) != (None, None, None)
 
 
 class Stage(Struct, frozen=True):
@@ -156,10 +169,11 @@ class Stage(Struct, frozen=True):
 
 
 class Replay(Struct, frozen=True):
-    """The failure that a plan runs again."""
+    """The failure that a plan's first model runs again. Any other models keep it company."""
 
     model_sha256: str | None
     inference: int
+    lacking: tuple[str, ...] = ()  # conditions that could not be set up, each with its remedy
 
 
 class Plan(Struct, frozen=True):
@@ -172,6 +186,7 @@ class Plan(Struct, frozen=True):
     schedule: Literal["concurrent", "ordered", "interleave"] = "concurrent"
     isolate: bool = False
     fail_fast: bool = False
+    strict: bool = False
     shmsize: int | None = None
     timeout_s: float = 60.0
     load_timeout_s: float = 600.0

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from stress.schema.facts import Failure, ModelInfo, SampleInfo, SessionInfo
 from stress.schema.histogram import Histogram, Latency
-from stress.schema.plan import Plan
+from stress.schema.plan import ModelPlan, Plan
 
 SCHEMA = 1
 Verdict = Literal["pass", "fail", "error", "interrupted"]
@@ -33,6 +33,8 @@ Cause = Literal[
     "host",
     "unknown",
 ]
+OWN_CAUSES = ("first-run", "nondeterministic", "core")  # they were shown on a quiet machine
+ALONE_PHASES = ("choosing samples", "first inference", "baseline")
 State = Literal[
     "waiting",
     "loading",
@@ -64,6 +66,9 @@ class Finding(Struct, frozen=True):
     host: str | None = None
     figures: dict[str, float] = {}
     failure: Failure | None = None  # the first one
+    provisional: bool = False  # in a live run: it would fail if the run ended now, but may recover
+    unjudged: bool = False  # something that was asked could not be judged, which rules out a pass
+    allowed: bool = False  # it is a warning because of --allow
 
 
 class Point(Struct, frozen=True):
@@ -92,6 +97,9 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     gpu_memory_bytes: float | None = None
     gpu_temperature_c: float | None = None
     gpu_power_w: float | None = None
+    address_space_bytes: float | None = None
+    mappings: float | None = None
+    child_processes: float | None = None
 
 
 class WorkerReport(Struct, frozen=True):
@@ -110,6 +118,7 @@ class Pacing(Struct, frozen=True):
     service_ms: Latency
     dropped: int
     backlog: int
+    late: int = 0  # requests that waited too long, served or not
 
 
 class Reloads(Struct, frozen=True):
@@ -129,7 +138,10 @@ class ModelReport(Struct, frozen=True):
     throughput_per_s: float = 0.0
     latency_ms: Latency = Latency()
     host: str | None = None
-    peak_memory_bytes: int = 0  # of the process that the model ran in
+    peak_memory_bytes: int = 0  # of the process that the model ran in, from loading on
+    running_memory_bytes: int | None = None  # the most that it held between loading and unloading
+    other_cpu_percent: float = 0.0  # what other programs took meanwhile, in percent of one CPU
+    disturbed: bool = False  # they took enough to affect the latency and the throughput
     trends_judged: tuple[str, ...] = ()  # of "leak" and "slowdown": those that had enough data
     pacing: Pacing | None = None
     reloads: Reloads | None = None
@@ -157,6 +169,14 @@ class RequirementResult(Struct, frozen=True):
     shown: str
     met: bool
     host: str | None = None
+    judged: bool = True
+    settled: bool = True  # false while the rest of the run could still change `met`
+
+    @property
+    def state(self) -> str:
+        if not self.judged:
+            return "not judged" if self.settled else "not judged yet"
+        return ("met" if self.met else "NOT MET") + ("" if self.settled else " so far")
 
 
 class Memory(Struct, frozen=True):
@@ -246,3 +266,12 @@ class Bundle(Struct, frozen=True):
     seed: int
     environment: Environment
     plan: Plan
+
+    @property
+    def company(self) -> tuple[ModelPlan, ...]:
+        """The other models, if they were running and may have had a part in the failure."""
+        failure = self.failure
+        was_alone = self.plan.schedule == "ordered" or failure.phase in ALONE_PHASES
+        is_its_own = failure.kind == "reference" or self.cause in OWN_CAUSES
+        others = tuple(model for model in self.plan.models if model.name != self.model)
+        return () if was_alone or is_its_own else others

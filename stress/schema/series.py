@@ -1,5 +1,7 @@
-"""A time series that covers a whole run in a bounded number of points."""
+"""Time series that cover a whole run in a bounded number of points."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
@@ -8,6 +10,7 @@ from msgspec.structs import astuple
 
 Row = TypeVar("Row", bound=Struct)
 CAPACITY = 400
+MOST_LOW_POINTS = 600
 
 
 def blend(one: Row, other: Row, share: float) -> Row:
@@ -49,3 +52,21 @@ class Series(Generic[Row]):
             self.stride *= 2
         self.rows.append(row)
         self.in_last = 1
+
+
+class LowPoints:
+    """A value's history: every recent reading, and only the lowest of ever longer times before."""
+
+    def __init__(self) -> None:
+        self.points: list[tuple[float, float]] = []
+
+    def add(self, t: float, value: float) -> None:
+        self.points.append((t, value))
+        if len(self.points) > MOST_LOW_POINTS:
+            groups = itertools.groupby(self.points, lambda point: age_class(t - point[0]))
+            self.points = [min(group, key=lambda point: point[1]) for _, group in groups]
+
+
+def age_class(seconds: float) -> int:
+    """Each class is 4% longer than the one before, so ten years have under 500."""
+    return int(math.log1p(seconds / 5) * 25)

@@ -8,14 +8,10 @@ import numpy as np
 
 from stress.schema.facts import Difference
 from stress.schema.plan import Tolerance
-from stress.schema.units import MB
-from stress.tensors.differences import differences, size_of
+from stress.tensors.differences import differences
 from stress.tensors.files import reading
 from stress.tensors.formats import read_npz, write_npz
 from stress.tensors.types import Array, Value, Values
-
-KEPT_BASELINES = 32
-KEPT_BYTES = 32 * MB
 
 
 def saved_differences(
@@ -55,10 +51,6 @@ def restored(array: Array) -> Value:
 
 
 def save_baselines(folder: Path, baselines: list[Values]) -> None:
-    """Keep the first baselines in the run folder, where runs and hosts are compared by value."""
-    room = KEPT_BYTES
-    with suppress(OSError):  # without them, comparisons fall back on the digest in the report
-        for index, baseline in enumerate(baselines[:KEPT_BASELINES]):
-            if (room := room - size_of(baseline)) < 0:
-                return
+    with suppress(OSError):  # without them, only the digest in the report can be compared
+        for index, baseline in enumerate(baselines):
             write_npz(folder / f"{index:04}.npz", baseline)

@@ -45,14 +45,13 @@ class Engines:
     def begin(self, stage: Stage) -> None:
         for engine in self.alive:
             if own := tuple(model for model in stage.models if self.of(model) is engine):
-                engine.busy = True
+                engine.busy, engine.workers_started, engine.silent_s = True, False, 0.0
                 engine.send(Do(Stage(stage.action, own)))
 
-    def start_if_ready(self) -> None:
-        if all(engine.ready for engine in self.busy):
-            for engine in self.busy:
-                engine.ready = False
-                engine.send(Go())
+    def go(self, run_on: bool) -> None:
+        for engine in self.busy:
+            engine.ready, engine.workers_started = None, True
+            engine.send(Go(run_on))
 
     def tell_all(self, command: Command) -> None:
         for engine in self.alive:

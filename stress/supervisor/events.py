@@ -13,10 +13,17 @@ class StageBegan(Struct, frozen=True):
 class StageEnded(Struct, frozen=True):
     stage: Stage
     memory: dict[int, int]  # resident bytes of each engine
+    peaks: dict[int, int]
 
 
 class Measured(Struct, frozen=True):
     usage: dict[int, Usage]  # of each engine
+    peaks: dict[int, int] = {}  # the most memory that each has held since it began to load
+    all_waiting: bool = False  # every worker stands at its start or its end
+
+
+class RunningOn(Struct, frozen=True):
+    """The workers make extra calls, to see whether a trend goes on."""
 
 
 class EngineGone(Struct, frozen=True):
@@ -40,5 +47,13 @@ class RunEnded(Struct, frozen=True):
 
 
 SupervisorEvent = (
-    StageBegan | StageEnded | Measured | EngineGone | Signalled | CutShort | Exiting | RunEnded
+    StageBegan
+    | StageEnded
+    | Measured
+    | RunningOn
+    | EngineGone
+    | Signalled
+    | CutShort
+    | Exiting
+    | RunEnded
 )

@@ -1,13 +1,26 @@
 """The event loop: pass on to the run's state what the engines say and what becomes of them."""
 
 import signal
+import time
+from collections.abc import Iterable
+from contextlib import suppress
 from queue import Empty
 
 from stress.schema.incidents import LateReturn, RejectedAgain
-from stress.schema.messages import Done, Event, Failed, Halt, Hello, Interval, Ready, Refused
-from stress.supervisor.clock import LONGEST_TICK_S, TICK_S, Clock
+from stress.schema.messages import (
+    Done,
+    Enough,
+    Event,
+    Failed,
+    Halt,
+    Hello,
+    Interval,
+    Ready,
+    Refused,
+)
+from stress.supervisor.clock import Clock
 from stress.supervisor.engines import Engines
-from stress.supervisor.events import EngineGone, Measured, Signalled
+from stress.supervisor.events import EngineGone, Measured, RunningOn, Signalled
 from stress.supervisor.process import EngineProcess
 from stress.supervisor.recorder import Recorder
 from stress.supervisor.state import RunEvent, RunState
@@ -15,6 +28,7 @@ from stress.supervisor.watchdog import InFlight, Watchdog
 from stress.system.memory import oom_kills
 from stress.system.sensors import Sensors
 
+LAST_EVENTS_S = 3.0
 DRAIN_S = 1.0  # for a hung model's neighbours to hand in their last figures
 
 
@@ -27,13 +41,17 @@ class Monitor:
         self.sensors = Sensors(any(model.provider.lower() != "cpu" for model in self.plan.models))
         self.watchdog = Watchdog(self.plan, engines.statuses, keeps_bundles=bool(recorder))
         self.oom_kills = oom_kills()
-        self.exiting = self.was_suspended = False
+        self.exiting = self.running_on = False
+        self.next_verdict = 0.0
 
     def tell(self, event: RunEvent) -> None:
         self.state.apply(event, self.clock.t)
 
     def memory(self) -> dict[int, int]:
         return {e.number: self.sensors.memory(e.process.pid) for e in self.engines.alive}
+
+    def peaks(self, engines: Iterable[EngineProcess]) -> dict[int, int]:
+        return {e.number: self.sensors.peak_memory(e.process.pid) for e in engines if e.alive}
 
     def refuse(self, reason: str) -> None:
         self.tell(Refused(reason))
@@ -47,20 +65,35 @@ class Monitor:
             item = None
         if not self.clock.until_tick():
             self.tick()
+        self.take(item)
+        if self.engines.busy and all(engine.ready for engine in self.engines.busy):
+            self.release_workers()
+
+    def take(self, item: tuple[EngineProcess, Event | None] | None) -> None:
         if item:
             engine, event = item
             if event:
                 self.on_event(engine, event)
             elif engine.alive:
                 self.on_end(engine)
-        self.engines.start_if_ready()
+
+    def release_workers(self) -> None:
+        finished = all(engine.ready and engine.ready.finished for engine in self.engines.busy)
+        self.measure(all_waiting=True)
+        # A script's stages are timed, and a run that fails fast has its answer.
+        may_run_on = finished and not self.plan.script and not self.must_fail_fast()
+        self.running_on = may_run_on and self.state.wants_more_calls(self.clock.t)
+        if self.running_on:
+            self.tell(RunningOn())
+        self.engines.go(self.running_on)
 
     def on_event(self, engine: EngineProcess, event: Event) -> None:
+        engine.silent_s = 0.0
         match event:
             case Done():
-                engine.busy = engine.ready = False
+                engine.busy = self.running_on = False
             case Ready():
-                engine.ready = True
+                engine.ready = event
             case Refused(reason, input_rejected):
                 engine.kill()
                 if input_rejected and self.plan.replay:
@@ -76,13 +109,20 @@ class Monitor:
             case Interval():
                 self.tell(event)
                 self.notice_late_return(event)
+                if self.plan.replay and event.model == 0 and event.state in ("done", "gave up"):
+                    self.dismiss_company()
             case _:
                 self.tell(event)
+
+    def dismiss_company(self) -> None:
+        """In a replay, the other models run for as long as the one that failed."""
+        if len(self.plan.models) > 1 and self.state.model(0).state in ("done", "gave up"):
+            self.engines.tell_all(Enough())
 
     def notice_late_return(self, interval: Interval) -> None:
         """A call can outlast the timeout and return between two looks at its status."""
         seconds = interval.service.max_ns / 1e9 if interval.service else 0
-        if seconds >= self.plan.timeout_s and not self.was_suspended:
+        if seconds - self.clock.suspension_within(seconds) >= self.plan.timeout_s:
             model = self.state.model(interval.model)
             if model.state != "hung":
                 self.fail(LateReturn(model.name, seconds))
@@ -102,16 +142,36 @@ class Monitor:
 
     def tick(self) -> None:
         passed = self.clock.tick()
-        pids = {engine.number: engine.process.pid for engine in self.engines.alive}
-        frozen = {number for number, pid in pids.items() if self.sensors.is_stopped(pid)}
-        self.was_suspended |= bool(frozen) or passed > LONGEST_TICK_S - TICK_S
-        self.tell(Measured(self.sensors.read(self.clock.t, pids)))
+        self.measure(all_waiting=False)
         for incident in self.sensors.gpus.incidents() if self.sensors.gpus else ():
             self.tell(incident)
-        self.watchdog.look(passed, frozen)
-        for engine in self.engines.alive:
+        self.watch(passed)
+        t = self.clock.t
+        if self.running_on and not self.state.wants_more_calls(t):
+            self.running_on = False
+            self.engines.tell_all(Enough())
+        if t >= self.next_verdict:
+            self.next_verdict = t + 1
+            if self.must_fail_fast():
+                self.engines.halt()
+
+    def measure(self, all_waiting: bool) -> None:
+        pids = {engine.number: engine.process.pid for engine in self.engines.alive}
+        usage = self.sensors.read(self.clock.t, pids)
+        self.tell(Measured(usage, self.peaks(self.engines.alive), all_waiting))
+
+    def watch(self, passed: float) -> None:
+        alive = self.engines.alive
+        frozen = {e.number for e in alive if self.sensors.is_in_debugger(e.process.pid)}
+        moved = self.watchdog.look(passed, frozen)
+        for engine in alive:
+            excused = engine.ready or not engine.busy or engine.number in moved | frozen
+            engine.silent_s = 0.0 if excused else engine.silent_s + passed
             self.report_hangs(engine, self.watchdog.overdue(engine.number))
-            if engine.kill_at and self.clock.t >= engine.kill_at:
+            silence = self.watchdog.silence(engine.number, engine.silent_s, engine.workers_started)
+            if silence:
+                self.fail(silence)
+            if silence or (engine.kill_at and self.clock.t >= engine.kill_at):
                 self.kill(engine)
 
     def abandon(self) -> None:
@@ -134,12 +194,21 @@ class Monitor:
         self.tell(event)
         if self.recorder:
             self.recorder.wake()
-        if self.plan.fail_fast:
+        if self.must_fail_fast():
             self.engines.halt()
 
+    def must_fail_fast(self) -> bool:
+        return self.plan.fail_fast and self.state.snapshot(self.clock.t).report.verdict == "fail"
+
     def kill(self, engine: EngineProcess) -> None:
+        """What it sent before it died still counts."""
         engine.kill()
-        self.lose(engine)
+        deadline = time.monotonic() + LAST_EVENTS_S
+        with suppress(Empty):
+            while engine.alive:
+                self.take(self.engines.inbox.get(timeout=max(0, deadline - time.monotonic())))
+        if engine.alive:
+            self.lose(engine)
 
     def lose(self, engine: EngineProcess) -> None:
         engine.alive = False

@@ -15,7 +15,7 @@ from queue import SimpleQueue
 
 import msgspec
 
-from stress.schema.messages import Command, Event, Refused
+from stress.schema.messages import Command, Event, Ready, Refused
 
 LOG_LINES = 2000  # enough for a stack dump of every thread
 LINE_BYTES = 2000
@@ -33,7 +33,9 @@ class EngineProcess:
         self.number = number
         self.log: deque[str] = deque(maxlen=LOG_LINES)
         self.alive, self.busy, self.greeted = True, False, False
-        self.ready = False  # warmed up, and waiting for the other engines
+        self.ready: Ready | None = None  # its workers wait for Go
+        self.workers_started = False
+        self.silent_s = 0.0  # since it last sent an event or changed a status
         self.dismissed = False  # we asked it to end, or ended it
         self.kill_at: float | None = None
         self.fatal_signal: str | None = None

@@ -15,6 +15,7 @@ from stress.supervisor.events import CutShort, Exiting, RunEnded, Signalled, Sta
 from stress.supervisor.monitor import Monitor
 from stress.supervisor.recorder import Recorder
 from stress.supervisor.state import RunState
+from stress.system.memory import forget_peak
 from stress.system.sensors import describe_machine
 
 # The stages that still run after a signal, and until how many seconds after it.
@@ -37,6 +38,7 @@ class Supervisor:
         self.pauses: SimpleQueue[Pause] = SimpleQueue()
         self.signals: list[int] = []
         self.signalled_at: float | None = None
+        self.slow_call_s = 0.0  # added to each grace, so that a slow model can finish its call
         self.started: set[int] = set()
 
     def snapshot(self) -> Snapshot:
@@ -72,6 +74,9 @@ class Supervisor:
         for number, stage in enumerate(stages):
             self.react(stage.action)
             skipped = self.engines.halted and stage.action not in WINDING_DOWN
+            if stage.action == "load" and stages[number - 1].action in ("choose", "unload"):
+                for engine in self.engines.alive:  # what we used to choose samples is not a model's
+                    forget_peak(engine.process.pid)
             if not skipped and (models := self.models_for(stage)):
                 self.perform(Stage(stage.action, models))
             if stage.action == "run" and (skipped or (self.signals and self.plan.bounded)):
@@ -93,7 +98,8 @@ class Supervisor:
         while self.engines.busy:
             self.monitor.wait()
             self.react(stage.action)
-        self.monitor.tell(StageEnded(stage, self.monitor.memory()))
+        peaks = self.monitor.peaks(set(map(self.engines.of, stage.models)))
+        self.monitor.tell(StageEnded(stage, self.monitor.memory(), peaks))
         if stage.action == "start":
             self.started.update(stage.models)
 
@@ -121,13 +127,25 @@ class Supervisor:
             self.signalled_at = self.clock.t
             monitor.tell(Signalled(self.signals[0]))
             engines.halt()
+            self.slow_call_s = min(self.plan.timeout_s, 3 * self.usual_call_s())
+        if monitor.running_on:  # it has a limit of its own
+            self.signalled_at = self.clock.t
+        grace_s = GRACE_S[action] + self.slow_call_s if action in GRACE_S else 0
         insisted, waiting = len(self.signals) > 1, engines.busy or monitor.exiting
-        overdue = waiting and self.clock.t >= self.signalled_at + GRACE_S.get(action, 0)
-        if engines.alive and (insisted or overdue):
-            # Only an inference that is known to be slow may be left unfinished in a pass.
-            if insisted or action != "run":
-                monitor.tell(CutShort())
+        if engines.alive and (
+            insisted or (waiting and self.clock.t >= self.signalled_at + grace_s)
+        ):
+            monitor.tell(CutShort())
             monitor.abandon()
+
+    def usual_call_s(self) -> float:
+        """How long the slowest model's calls take, with any reload before them."""
+        times_ms = [0.0]
+        for model in map(self.state.model, self.started):
+            if session := model.session:
+                call_ms = model.service_ms.p50 or session.solo_ms * self.plan.threads_at_once
+                times_ms.append(call_ms + (session.load_ms if model.reloads else 0))
+        return max(times_ms) / 1000
 
     def refuse_unused_names(self) -> None:
         """A name given for all models must fit at least one of them."""

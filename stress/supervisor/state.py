@@ -21,20 +21,21 @@ from stress.supervisor.events import (
     Exiting,
     Measured,
     RunEnded,
+    RunningOn,
     Signalled,
     StageBegan,
     StageEnded,
     SupervisorEvent,
 )
 from stress.supervisor.progress import progress
-from stress.supervisor.stretches import Trends
 from stress.supervisor.totals import ModelTotals
+from stress.supervisor.trends import Trends
 from stress.system.sensors import total_usage
 from stress.verdict.judge import Observations, judge
+from stress.verdict.limits import is_crowded
 from stress.verdict.outcome import Ending, Heading
 
 POINT_S = 1.0
-LIVE_TRENDS_S = 10.0
 DOING = {
     "choose": "choosing samples for",
     "load": "loading",
@@ -52,6 +53,7 @@ class SavedFailure(NamedTuple):
     model: int
     failure: Failure
     origin: Origin | None  # for a crash or hang, whose inputs must be built again
+    before: tuple[Origin, ...]  # the samples that ran before it, the nearest last
 
 
 class RunState:
@@ -60,8 +62,8 @@ class RunState:
         self._plan, self._heading = plan, Heading(plan, environment, folder, timestamp())
         self._models = {model.name: ModelTotals(model) for model in plan.models}
         self._totals = list(self._models.values())
-        self._trends = Trends(plan)
-        self._live_trends: dict[tuple[int, str], Finding] = {}
+        self._trends: Trends | None = None  # of the run stage that is under way
+        self._past_trends: list[Finding] = []
         self._incidents: dict[object, tuple[Incident, float]] = {}
         self._ending, self._memory, self._has_gil = Ending(), Memory(), True
         self._activity = "starting"
@@ -70,7 +72,7 @@ class RunState:
         self._usage: Series[Usage] = Series()
         self._readings: list[Usage] = []
         self._latest: Usage | None = None
-        self._next_point = self._next_live_trends = 0.0
+        self._next_point = 0.0
 
     @property
     def ending(self) -> Ending:
@@ -80,6 +82,10 @@ class RunState:
         with self._lock:
             return self._model(index)
 
+    def wants_more_calls(self, t: float) -> bool:
+        with self._lock:
+            return bool(self._trends and self._trends.wants_more_calls(t))
+
     def unused_names(self) -> list[dict[str, str]]:
         with self._lock:
             return [totals.unused_names for totals in self._totals]
@@ -87,7 +93,7 @@ class RunState:
     def saved_failures(self) -> list[SavedFailure]:
         with self._lock:
             return [
-                SavedFailure(index, failure, origin)
+                SavedFailure(index, failure, origin, totals.samples_before(failure))
                 for index, totals in enumerate(self._totals)
                 for failure, origin in totals.bundled(self._plan.checks_outputs)
             ]
@@ -100,7 +106,7 @@ class RunState:
                 tuple(map(self._model, range(len(self._totals)))),
                 [totals.failed_calls() for totals in self._totals],
                 list(self._incidents.values()),
-                list((self._live_trends | self._trends.found).values()),
+                [*self._past_trends, *(self._trends.findings(False) if self._trends else ())],
                 self._ending,
                 self._has_gil,
             )
@@ -114,7 +120,7 @@ class RunState:
         with self._lock:
             if isinstance(event, ModelEvent):
                 self._totals[event.model].take(event, t)
-                if isinstance(event, Interval):
+                if isinstance(event, Interval) and event.state and self._trends:
                     self._trends.add(event, t)
             elif isinstance(event, Incident):
                 self._take_incident(event, t)
@@ -130,12 +136,17 @@ class RunState:
                 self._heading, self._has_gil = self._heading._replace(environment=environment), gil
             case StageBegan(stage):
                 self._begin(stage)
-            case StageEnded(stage, memory):
+            case StageEnded(stage, memory, peaks):
+                self._take_peaks(peaks)
                 self._end(stage, memory)
-            case Measured(usage):
-                self._take_usage(usage, t)
+            case Measured(usage, peaks, all_waiting):
+                self._take_peaks(peaks)
+                self._take_usage(usage, t, all_waiting)
+            case RunningOn() if self._trends:
+                self._activity = "running on, to see whether memory and speed settle"
+                self._trends.run_on(t)
             case EngineGone(engine):
-                self._lose(self._plan.models_in(engine), t)
+                self._lose(engine)
             case Refused(reason):
                 self._ending = replace(ending, refusal=ending.refusal or reason)
             case Signalled(number):
@@ -146,9 +157,11 @@ class RunState:
                 self._activity = "cleaning up"
                 self._note_memory("after_cleanup", memory)
             case RunEnded():
-                self._lose(list(range(len(self._totals))), t)
+                for engine in set(map(self._plan.engine_of, range(len(self._totals)))):
+                    self._lose(engine)
+                self._close_trends()
                 self._close_point(t)
-                self._live_trends, self._activity = {}, "finished"
+                self._activity = "finished"
                 self._ending = replace(ending, over=True)
 
     def _take_incident(self, incident: Incident, t: float) -> None:
@@ -162,15 +175,15 @@ class RunState:
         self._activity = "running" if stage.action == "run" else f"{DOING[stage.action]} {first}"
         self._stage_start = list(map(self._model, stage.models))
         for index in stage.models:
-            self._totals[index].action = stage.action
+            self._totals[index].begin(stage.action)
+        if stage.action == "run":
+            models = dict(zip(stage.models, self._stage_start, strict=True))
+            self._trends = Trends(self._plan, self._heading.environment, models)
 
     def _end(self, stage: Stage, memory: dict[int, int]) -> None:
         for index in stage.models:
-            totals = self._totals[index]
-            totals.action = None
-            if stage.action in ("start", "run"):
-                used = memory.get(self._plan.engine_of(index), 0)
-                totals.peak_memory = max(totals.peak_memory, used)
+            self._totals[index].end(memory.get(self._plan.engine_of(index), 0))
+        self._close_trends()
         if stage.action == "run" and self._plan.script:
             pairs = zip(self._stage_start, map(self._model, stage.models), strict=True)
             self._stage_throughputs.append(
@@ -188,17 +201,29 @@ class RunState:
             used = max(used, getattr(self._memory, moment) or 0)
             self._memory = replace(self._memory, **{moment: used})
 
-    def _take_usage(self, usage: dict[int, Usage], t: float) -> None:
-        self._trends.observe(usage)
-        for index, totals in enumerate(self._totals):
-            if totals.state == "running" and (reading := usage.get(self._plan.engine_of(index))):
-                totals.peak_memory = max(totals.peak_memory, int(reading.memory_bytes))
+    def _close_trends(self) -> None:
+        if trends := self._trends:
+            for index in trends.drifts:
+                self._totals[index].trends_judged |= trends.judged(index)
+            self._past_trends += trends.findings(ended=True)
+        self._trends = None
+
+    def _take_peaks(self, peaks: dict[int, int]) -> None:
+        for engine, peak in peaks.items():
+            for index in self._plan.models_in(engine):
+                self._totals[index].take_peak(peak)
+
+    def _take_usage(self, usage: dict[int, Usage], t: float, all_waiting: bool) -> None:
         if usage:
-            self._readings.append(total_usage(list(usage.values())))
+            self._readings.append(total := total_usage(list(usage.values())))
+            crowded = is_crowded(total, self._heading.environment.cpus)
+            if self._trends:
+                self._trends.observe(usage, t, crowded, all_waiting)
+            for index, totals in enumerate(self._totals):
+                if reading := usage.get(self._plan.engine_of(index)):
+                    totals.take_usage(reading, crowded)
         if t >= self._next_point:
             self._close_point(t)
-        if t >= self._next_live_trends:
-            self._live_trends, self._next_live_trends = self._trends.so_far(t), t + LIVE_TRENDS_S
 
     def _close_point(self, t: float) -> None:
         """Add a point to each chart."""
@@ -209,12 +234,11 @@ class RunState:
             self._latest, self._readings = average(self._readings), []
             self._usage.add(self._latest)
 
-    def _lose(self, models: list[int], t: float) -> None:
-        self._trends.change(
-            {worker for worker in self._trends.running if worker[0] not in models}, t
-        )
-        for index in models:
+    def _lose(self, engine: int) -> None:
+        if self._trends:
+            self._trends.lose(engine)
+        for index in self._plan.models_in(engine):
             self._totals[index].engine_gone = True
 
     def _model(self, index: int) -> ModelReport:
-        return self._totals[index].report(tuple(sorted(self._trends.judged[index])))
+        return self._totals[index].report()

@@ -9,6 +9,7 @@ from stress.schema.histogram import Histogram, merged
 from stress.schema.messages import (
     Chosen,
     Described,
+    Doubted,
     Explained,
     Failed,
     Interval,
@@ -18,11 +19,13 @@ from stress.schema.messages import (
     WorkerState,
 )
 from stress.schema.plan import Action, ModelPlan
-from stress.schema.report import ModelReport, Pacing, Point, Reloads, State, WorkerReport
+from stress.schema.report import ModelReport, Pacing, Point, Reloads, State, Usage, WorkerReport
 from stress.schema.series import Series
 from stress.verdict.failures import FailedCalls
 
 RECENT_POINTS = 60
+EARLIER_SAMPLES = 16
+DISTURBED_SHARE = 0.1  # of the time
 STATE_DURING: dict[Action, State] = {
     "choose": "loading",
     "load": "loading",
@@ -64,7 +67,12 @@ class ModelTotals:
         self.trying: Origin | None = None
         self.unused_names: dict[str, str] = {}
         self.workers = [WorkerTotals() for _ in range(plan.workers)]
-        self.checked = self.dropped = self.peak_memory = 0
+        self.checked = self.dropped = self.late = self.peak_memory = self.running_memory = 0
+        self.is_loaded = False
+        self.readings = self.crowded_readings = 0
+        self.other_cpu_total = 0.0
+        self.trends_judged: set[str] = set()
+        self.doubts: dict[str, str] = {}
         self.counts: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
         self.failures: list[tuple[float, Failure]] = []
@@ -85,6 +93,28 @@ class ModelTotals:
         if self.engine_gone:
             return state if state in ("done", "gave up") else "stopped"
         return STATE_DURING.get(self.action, state) if self.action else state
+
+    def begin(self, action: Action) -> None:
+        self.action = action
+        # Triage opens sessions of its own, which are not the model's memory.
+        self.is_loaded = action in ("load", "start", "run")
+
+    def end(self, memory: int) -> None:
+        if self.action in ("start", "run"):
+            self.running_memory = max(self.running_memory, memory)
+        self.is_loaded &= self.action != "run"
+        self.action = None
+
+    def take_peak(self, peak: int) -> None:
+        if self.is_loaded:
+            self.peak_memory = max(self.peak_memory, peak)
+
+    def take_usage(self, usage: Usage, crowded: bool) -> None:
+        if self.action == "run" and self.state in ("running", "waiting"):
+            self.running_memory = max(self.running_memory, int(usage.memory_bytes))
+            self.readings += 1
+            self.crowded_readings += crowded
+            self.other_cpu_total += usage.other_cpu_percent
 
     def take_fatal(self, failure: Failure) -> None:
         self.fate = "hung" if failure.kind == "hang" else "crashed"
@@ -110,6 +140,8 @@ class ModelTotals:
                 self.failures.append((t, event.failure))
             case Explained():
                 self.evidence = event.evidence
+            case Doubted():
+                self.doubts[event.reason] = event.remedy
 
     def add(self, interval: Interval) -> None:
         self.counts.update(interval.failures)
@@ -117,6 +149,7 @@ class ModelTotals:
         self.window_failures += sum(interval.failures.values()) + sum(interval.errors.values())
         if interval.state is None:
             self.baselines_tried = True
+        if interval.state is None or interval.extra:
             return
         worker = self.workers[interval.worker]
         worker.state, worker.backlog = interval.state, interval.backlog
@@ -125,6 +158,7 @@ class ModelTotals:
         worker.window_inferences += interval.inferences
         self.checked += interval.checked
         self.dropped += interval.dropped
+        self.late += interval.late
         latency = interval.queued or interval.service
         for total, part in (
             (worker.latency, latency),
@@ -166,10 +200,16 @@ class ModelTotals:
                     origin = fresh_origin(origin, failure.worker, self.plan.workers, call)
             yield failure, origin
 
-    def failed_calls(self) -> FailedCalls:
-        return FailedCalls(self.failures, self.counts, self.errors, self.evidence)
+    def samples_before(self, failure: Failure) -> tuple[Origin, ...]:
+        if failure.sample is None or failure.kind == "reference":
+            return ()
+        in_rotation = self.origins[failure.sample + 1 :] + self.origins[: failure.sample]
+        return in_rotation[-EARLIER_SAMPLES:]
 
-    def report(self, trends_judged: tuple[str, ...]) -> ModelReport:
+    def failed_calls(self) -> FailedCalls:
+        return FailedCalls(self.failures, self.counts, self.errors, self.evidence, self.doubts)
+
+    def report(self) -> ModelReport:
         workers = tuple(worker.report() for worker in self.workers)
         histogram = merged(worker.latency for worker in self.workers)
         seconds = round(max(worker.seconds for worker in workers), 9)
@@ -177,7 +217,9 @@ class ModelTotals:
         pacing = reloads = None
         if self.plan.rate or self.plan.burst or self.plan.queue_size:
             backlog = sum(worker.backlog for worker in self.workers)
-            pacing = Pacing(self.plan.rate, self.service.summary(), self.dropped, backlog)
+            pacing = Pacing(
+                self.plan.rate, self.service.summary(), self.dropped, backlog, self.late
+            )
         if self.plan.reload_every:
             reloads = Reloads(self.loads.count, self.loads.summary(), self.unloads.summary())
         return ModelReport(
@@ -191,8 +233,11 @@ class ModelTotals:
             seconds=seconds,
             throughput_per_s=histogram.count / seconds if seconds else 0.0,
             latency_ms=workers[0].latency_ms if len(workers) == 1 else histogram.summary(),
-            peak_memory_bytes=self.peak_memory,
-            trends_judged=trends_judged,
+            peak_memory_bytes=max(self.peak_memory, self.running_memory),
+            running_memory_bytes=self.running_memory,
+            other_cpu_percent=round(self.other_cpu_total / (self.readings or 1), 1),
+            disturbed=self.crowded_readings > DISTURBED_SHARE * self.readings,
+            trends_judged=tuple(sorted(self.trends_judged)),
             pacing=pacing,
             reloads=reloads,
             workers=workers,

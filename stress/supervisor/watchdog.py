@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stress.schema.facts import Failure, FailureKind, Phase
-from stress.schema.incidents import Crash, Hang, Trace
+from stress.schema.incidents import Crash, Hang, Silence, Trace
 from stress.schema.plan import Plan
 from stress.schema.report import ModelReport
 from stress.schema.units import timestamp
@@ -13,6 +13,7 @@ from stress.supervisor.stacks import last_words, signalled_thread, stack_of
 from stress.system.status import NO_SAMPLE, StatusReading, WorkerStatus
 
 STUCK_S = 2.5
+OWN_WORK_S = 10.0
 SAME_MOMENT_S = 0.3
 ONE_MODEL_AT_A_TIME = (Phase.CHOOSING_SAMPLES, Phase.FIRST_INFERENCE, Phase.BASELINE)
 
@@ -31,14 +32,17 @@ class Watchdog:
         self.seen = [status.read() for status in statuses]
         self.unchanged_s = [0.0] * len(statuses)
 
-    def look(self, awake_s: float, frozen: set[int]) -> None:
-        """`awake_s` have passed for every engine but the `frozen` ones."""
+    def look(self, awake_s: float, frozen: set[int]) -> set[int]:
+        """`awake_s` have passed for all engines but the `frozen` ones. Returns those that moved."""
+        moved = set()
         for row, (model, _) in enumerate(self.workers):
             reading = self.statuses[row].read()
             if reading != self.seen[row]:
                 self.seen[row], self.unchanged_s[row] = reading, 0.0
+                moved.add(self.plan.engine_of(model))
             elif self.plan.engine_of(model) not in frozen:
                 self.unchanged_s[row] += awake_s
+        return moved
 
     def in_flight(self, engine: int) -> list[InFlight]:
         return [
@@ -64,9 +68,21 @@ class Watchdog:
         late = [call for call in calls if call.seconds >= self.limit(call.status.phase)[0]]
         return [call for call in late if not waits_for_the_gil(call)]
 
+    def silence(self, engine: int, seconds: float, workers_started: bool) -> Silence | None:
+        """Whether an engine that is in no call has been silent for too long."""
+        if workers_started:
+            reports_every_s = self.plan.threads_at_once / 256
+            limit, flag = max(self.plan.timeout_s, 2 + 2 * reports_every_s), "--timeout"
+        else:  # a short --load-timeout is meant for the model, not for our own imports
+            limit, flag = max(self.plan.load_timeout_s, OWN_WORK_S), "--load-timeout"
+        if seconds < limit or self.in_flight(engine):
+            return None
+        first, *others = self.plan.models_in(engine)
+        return Silence(None if others else self.plan.models[first].name, seconds, flag)
+
     def is_stuck(self, call: InFlight, model: ModelReport) -> bool:
         """Whether a worker's call has taken far longer than any like it."""
-        if not model.session or model.state not in ("running", "paused", "waiting"):
+        if not model.session or model.state not in ("running", "paused", "waiting", "done"):
             return False
         if call.status.phase in (Phase.LOADING, Phase.CLEAN_UP):
             alone_ms = model.session.load_ms

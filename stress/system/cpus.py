@@ -13,12 +13,12 @@ LONGEST_STAY_NS = 1_000_000_000
 libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
-def move_to(cpus: Iterable[int]) -> None:
+def move_to(cpus: Iterable[int], thread: int = 0) -> None:
     """Through libc: os.sched_setaffinity would hold the GIL while it waits for a busy CPU."""
     if libc:  # if it fails, as for a CPU that went offline, the thread stays where it is
         bits = sum(1 << cpu for cpu in cpus)
         mask = bits.to_bytes(8 * (bits.bit_length() // 64 + 1), "little")
-        libc.sched_setaffinity(0, ctypes.c_size_t(len(mask)), mask)
+        libc.sched_setaffinity(thread, ctypes.c_size_t(len(mask)), mask)
 
 
 @contextmanager
@@ -37,6 +37,13 @@ def stop_preempting() -> None:
         with suppress(OSError):
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def waited_for_cpu_ns() -> int | None:
+    """How long this thread has been ready to run while something else had its CPU."""
+    with suppress(OSError), open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+        return int(file.read(128).split()[1])
+    return None
 
 
 def current_cpu() -> int | None:

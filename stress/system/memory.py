@@ -24,12 +24,28 @@ def oom_kills() -> int:
     return 0
 
 
-def allocated(pid: int) -> int:
-    """What a leak adds to. Mapped weights page in as they are used, and leaked pages swap out."""
+def memory_sizes(pid: int) -> dict[str, int]:
+    """The kernel's own figures for a process, in bytes. Only Linux has them."""
     with suppress(OSError):
-        status = Path(f"/proc/{pid}/status").read_bytes()
-        return 1024 * sum(map(int, re.findall(rb"(?:RssAnon|RssShmem|VmSwap):\s*(\d+)", status)))
-    return 0
+        status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+        return {name: 1024 * int(kb) for name, kb in re.findall(r"(\w+):\s*(\d+) kB", status)}
+    return {}
+
+
+def allocated(sizes: dict[str, int]) -> int:
+    """What a leak adds to. Mapped weights page in as they are used, and leaked pages swap out."""
+    return sum(sizes.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap"))
+
+
+def count_mappings(pid: int) -> int | None:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/maps").read_bytes().count(b"\n")
+    return None
+
+
+def forget_peak(pid: int) -> None:
+    with suppress(OSError):  # then the peak also covers choosing the samples
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
 
 
 def release_freed_memory() -> None:

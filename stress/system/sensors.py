@@ -1,8 +1,10 @@
 """Read the engines' and the machine's sensors. One that cannot be read gives None."""
 
+import os
 import platform
 import re
 import subprocess
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,9 +15,10 @@ from stress import __version__
 from stress.schema.report import Environment, Usage
 from stress.system.gpu import Gpus
 from stress.system.limits import allowed_cpus
-from stress.system.memory import allocated
+from stress.system.memory import allocated, count_mappings, memory_sizes
 
 SLOW_SENSORS_S = 5.0
+SHORTEST_CPU_READ_S = 0.2  # the system counts CPU time in steps of 10 ms
 UNREADABLE = (psutil.Error, OSError, AttributeError, NotImplementedError, ValueError)
 
 
@@ -41,7 +44,9 @@ class Sensors:
         self.processes: dict[int, psutil.Process] = {}
         self.temperature: float | None = None
         self.clock: float | None = None
-        self.next_slow_read = 1.0
+        self.next_slow_read, self.next_cpu_read = 1.0, 0.0
+        self.cpu_percent: dict[int, float] = {}  # by process id
+        self.other_cpu_percent = 0.0
         self.gpus = Gpus.find() if with_gpus else None
 
     def process(self, pid: int) -> psutil.Process:
@@ -57,35 +62,68 @@ class Sensors:
             return self.process(pid).memory_info().rss
         return 0
 
-    def is_stopped(self, pid: int) -> bool:
+    def peak_memory(self, pid: int) -> int:
         with suppress(*UNREADABLE):
-            return self.process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            info = self.process(pid).memory_info()
+            return memory_sizes(pid).get("VmHWM") or int(getattr(info, "peak_wset", info.rss))
+        return 0
+
+    def is_in_debugger(self, pid: int) -> bool:
+        with suppress(*UNREADABLE):
+            return self.process(pid).status() == psutil.STATUS_TRACING_STOP
         return False
 
     def read(self, t: float, pids: dict[int, int]) -> dict[int, Usage]:
         if t >= self.next_slow_read:
             self.next_slow_read = t + SLOW_SENSORS_S
             self.temperature, self.clock = hottest(), clock_mhz()
+        if t >= self.next_cpu_read:
+            self.next_cpu_read = t + SHORTEST_CPU_READ_S
+            self.read_cpus(pids.values())
         found = {}
         for engine, pid in pids.items():
-            with suppress(*UNREADABLE), (process := self.process(pid)).oneshot():
-                files = getattr(process, "num_handles" if psutil.WINDOWS else "num_fds")()
-                if memory := process.memory_info().rss:
-                    used = memory, process.cpu_percent(), process.num_threads(), files
-                    found[engine] = Usage(
-                        round(t, 2), *used, allocated_bytes=allocated(pid) or memory
-                    )
-        ours = sum(usage.cpu_percent for usage in found.values())
-        others = round(max(0.0, sum(psutil.cpu_percent(percpu=True)) - ours), 1)
-        machine = {
-            "other_cpu_percent": others,
-            "temperature_c": self.temperature,
-            "clock_mhz": self.clock,
-        }
-        found = {engine: replace(usage, **machine) for engine, usage in found.items()}
-        if self.gpus:
-            return {engine: self.gpus.extend(found[engine], pids[engine]) for engine in found}
+            with suppress(*UNREADABLE):
+                if (usage := self.usage_of(t, pid)).memory_bytes:
+                    found[engine] = self.gpus.extend(usage, pid) if self.gpus else usage
         return found
+
+    def read_cpus(self, pids: Iterable[int]) -> None:
+        is_first, self.cpu_percent = not self.cpu_percent, {}
+        for pid in (os.getpid(), *pids):
+            with suppress(*UNREADABLE):
+                self.cpu_percent[pid] = self.process(pid).cpu_percent()
+        each = psutil.cpu_percent(percpu=True)
+        ours = allowed_cpus()
+        # The list leaves out CPUs that are offline, and a container may show only its own.
+        busy = sum(each[cpu] for cpu in ours) if max(ours) < len(each) else sum(each)
+        others = round(max(0.0, busy - sum(self.cpu_percent.values())), 1)
+        self.other_cpu_percent = 0.0 if is_first else others
+
+    def usage_of(self, t: float, pid: int) -> Usage:
+        sizes = memory_sizes(pid)
+        with (process := self.process(pid)).oneshot():
+            resident = process.memory_info().rss
+            return Usage(
+                round(t, 2),
+                resident,
+                self.cpu_percent.get(pid, 0.0),
+                process.num_threads(),
+                getattr(process, "num_handles" if psutil.WINDOWS else "num_fds")(),
+                self.other_cpu_percent,
+                allocated(sizes) or resident,
+                self.temperature,
+                self.clock,
+                address_space_bytes=sizes.get("VmSize"),
+                mappings=count_mappings(pid),
+                child_processes=count_children(process),
+            )
+
+
+def count_children(process: psutil.Process) -> int:
+    # psutil has to read every process on the machine, where Linux can list a thread's children.
+    if lists := list(Path(f"/proc/{process.pid}/task").glob("*/children")):
+        return sum(len(file.read_bytes().split()) for file in lists)
+    return len(process.children())
 
 
 def hottest() -> float | None:
@@ -110,6 +148,9 @@ def total_usage(readings: list[Usage]) -> Usage:
         "threads",
         "open_files",
         "gpu_memory_bytes",
+        "address_space_bytes",
+        "mappings",
+        "child_processes",
     )
     known = {name: [v for r in readings if (v := getattr(r, name)) is not None] for name in summed}
     return replace(readings[0], **{name: sum(values) for name, values in known.items() if values})

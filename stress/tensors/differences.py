@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from stress.schema.facts import Difference, Element, largest
+from stress.schema.facts import Difference, Element, furthest, largest
 from stress.schema.plan import Tolerance
 from stress.schema.units import KB, show_shape
 from stress.tensors.types import (
@@ -102,7 +103,10 @@ def difference(
     rtol = largest(item.rtol_needed for item in found)
     differing = sum(item.differing for item in found)
     size = sum(array.size for array in wanted.values())
-    return Difference(first.output, first.summary, differing, size, first.elements, atol, rtol)
+    worst = furthest(found).worst
+    return replace(
+        first, differing=differing, size=size, atol_needed=atol, rtol_needed=rtol, worst=worst
+    )
 
 
 def tensor_difference(
@@ -114,17 +118,20 @@ def tensor_difference(
     text = wanted.dtype.hasobject
     places = np.flatnonzero(wanted != got if text else bits_of(wanted) != bits_of(got))
     gap, scale = gaps(wanted[places], got[places])
+    beyond = np.ones(places.size, bool)
     with np.errstate(all="ignore"):
         relative = np.where(gap == 0, 0.0, gap / scale)
         if tolerance is not None:
-            places = places[np.isinf(gap) | (gap > tolerance.atol + tolerance.rtol * scale)]
-    if not places.size:
+            beyond = np.isinf(gap) | (gap > tolerance.atol + tolerance.rtol * scale)
+    if not beyond.any():
         return None
+    worst = element(wanted, got, places[np.where(beyond, gap, -1).argmax()], expected.shape)
+    places = places[beyond]
     elements = tuple(element(wanted, got, at, expected.shape) for at in places[:ELEMENTS_SHOWN])
     first = elements[0]
     summary = f"at {list(first.index)} expected {first.expected}, got {first.actual}"
     atol, rtol = (float(most) if most < np.inf else None for most in (gap.max(), relative.max()))
-    return Difference(name, summary, places.size, wanted.size, elements, atol, rtol)
+    return Difference(name, summary, places.size, wanted.size, elements, atol, rtol, worst)
 
 
 def gaps(expected: Array, actual: Array) -> tuple[Array, Array]:
@@ -158,18 +165,25 @@ def describe(array: Array) -> str:
     return f"{dtype_name(array.dtype)} {show_shape(array.shape)}"
 
 
-def nonfinite(name: str, value: Value) -> Difference | None:
+def nonfinite(
+    name: str, value: Value, nan: bool = True, infinity: bool = True
+) -> Difference | None:
     for label, array in leaves(name, value):
-        if is_float(dtype_name(array.dtype)) and not (finite := np.isfinite(array)).all():
-            places = np.flatnonzero(~finite)
-            index = [int(i) for i in np.unravel_index(places[0], array.shape)]
-            summary = f"at {index} got {array.flat[places[0]]}"
-            return Difference(label, summary, places.size, array.size)
+        if is_float(dtype_name(array.dtype)) and not np.isfinite(array).all():
+            places = np.flatnonzero((np.isnan(array) & nan) | (np.isinf(array) & infinity))
+            if places.size:
+                index = [int(i) for i in np.unravel_index(places[0], array.shape)]
+                summary = f"at {index} got {array.flat[places[0]]}"
+                return Difference(label, summary, places.size, array.size)
     return None
 
 
-def nonfinite_names(values: Values) -> set[str]:
-    return {name for name, value in values.items() if nonfinite(name, value)}
+def names_with_nan(values: Values) -> set[str]:
+    return {name for name, value in values.items() if nonfinite(name, value, infinity=False)}
+
+
+def names_with_infinity(values: Values) -> set[str]:
+    return {name for name, value in values.items() if nonfinite(name, value, nan=False)}
 
 
 class Band:

@@ -1,13 +1,13 @@
 """Turn the files and folders that a user names into samples.
 
-The k-th value found for each tensor belongs to sample k. A tensor found once serves all samples.
+The k-th value found for each tensor belongs to sample k. An input found once serves all samples.
 """
 
 import re
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -17,9 +17,10 @@ from google.protobuf.message import DecodeError
 from stress.schema.errors import InputError, accessing, suggest
 from stress.schema.facts import TensorSpec
 from stress.schema.plan import EVERY_TENSOR, TensorFile, safe_file_name
+from stress.schema.units import counted
 from stress.tensors.conform import as_stored
 from stress.tensors.formats import NOT_TENSORS, READERS, SMALLER, UNNAMED
-from stress.tensors.raw import raw_shapes, split_raw
+from stress.tensors.raw import raw_shapes, read_binary, split_raw
 from stress.tensors.types import require_memory
 
 Side = Literal["input", "output"]
@@ -84,21 +85,35 @@ def visible(folder: Path) -> list[Path]:
     return sorted(children, key=lambda c: re.sub(r"\d+", lambda n: n[0].zfill(20), c.name))
 
 
-def read_samples(
+def read_all(
     entries: Sequence[Entry], specs: Sequence[TensorSpec], side: Side
 ) -> list[dict[str, Found]]:
-    columns: dict[str, list[Found]] = defaultdict(list)
-    size = empty = 0
+    """What each file holds."""
+    files, size = [], 0
     for position, entry in enumerate(entries):
         # Files with no names that come one for each tensor follow the model's order.
         in_order = specs[position] if len(entries) == len(specs) else None
         with reading(entry.path):
             found = read_entry(entry, specs, side, in_order)
-            empty += not found
-            for name, content in found.items():
-                columns[name].append(Found(entry.path, content))
-                size += getattr(content, "nbytes", 0)
+            size += sum(getattr(content, "nbytes", 0) for content in found.values())
             require_memory(size, "with it, the samples", SMALLER)
+        files.append({name: Found(entry.path, content) for name, content in found.items()})
+    return files
+
+
+def by_tensor(files: Iterable[dict[str, Found]]) -> dict[str, list[Found]]:
+    columns: dict[str, list[Found]] = defaultdict(list)
+    for file in files:
+        for name, found in file.items():
+            columns[name].append(found)
+    return columns
+
+
+def read_inputs(entries: Sequence[Entry], specs: Sequence[TensorSpec]) -> list[dict[str, Found]]:
+    files = read_all(entries, specs, "input")
+    if specs and not all(files):
+        raise InputError(f"{entries[files.index({})].path}: it holds no tensor. Remove it.")
+    columns = by_tensor(files)
     count = max(map(len, columns.values()), default=0)
     for name, column in columns.items():
         if len(column) not in (1, count):
@@ -106,18 +121,48 @@ def read_samples(
                 f"{column[0].path}: {name!r} is given {len(column)} times for {count} samples. "
                 "Give it once, or once for each sample."
             )
-    # An input may serve every sample; an expected output belongs to the one that it came with.
-    return [
-        {n: c[k % len(c)] for n, c in columns.items() if side == "input" or k < len(c)}
-        for k in range(count)
-    ] + [{} for _ in range(empty)]  # as for a twin, which has no reference
+    return [{name: c[k % len(c)] for name, c in columns.items()} for k in range(count)]
+
+
+def read_outputs(
+    entries: Sequence[Entry], specs: Sequence[TensorSpec], samples: int
+) -> list[dict[str, Found]]:
+    """An expected output belongs to the sample that it came with, and others may lack it."""
+    files = read_all(entries, specs, "output")
+    groups: dict[Path, list[dict[str, Found]]] = defaultdict(list)
+    for entry, file in zip(entries, files, strict=True):
+        groups[entry.path.parent].append(file)
+    columns = by_tensor(files)
+    lengths = set(map(len, columns.values()))
+    if lengths == {samples}:
+        return [{name: column[k] for name, column in columns.items()} for k in range(samples)]
+    names_its_tensors = (
+        entry.path.suffix.lower() in (".npz", ".json")
+        and not (entry.tensor or named_by_file(entry.path, specs, "output"))
+        for entry in entries
+    )
+    if all(names_its_tensors) and (len(files) == samples or len(lengths) != 1):
+        return files
+    in_subfolders = [by_tensor(group) for group in groups.values()]
+    once_each = all(len(column) == 1 for group in in_subfolders for column in group.values())
+    if once_each and all(entry.in_folder and not entry.tensor for entry in entries):
+        return [{name: column[0] for name, column in group.items()} for group in in_subfolders]
+    if len(lengths) > 1:
+        name, column = min(columns.items(), key=lambda pair: len(pair[1]))
+        raise InputError(
+            f"{column[0].path}: {name!r} is given {counted(len(column), 'time')} for {samples} "
+            "samples, and nothing says for which. Give it for each, or use a folder per sample."
+        )
+    return [{name: c[k] for name, c in columns.items()} for k in range(max(lengths, default=0))]
 
 
 def read_entry(
     entry: Entry, specs: Sequence[TensorSpec], side: Side, in_order: TensorSpec | None
 ) -> dict[str, Any]:
     if entry.tensor == EVERY_TENSOR:
-        return split_raw(entry.path.read_bytes(), [as_stored(spec) for spec in specs])
+        return split_raw(
+            read_binary(entry.path, said_to_be_raw=True), [as_stored(spec) for spec in specs]
+        )
     by_name = {spec.name: spec for spec in specs}
     if entry.tensor is not None and entry.tensor not in by_name:
         raise unknown(entry.tensor, by_name, side)
@@ -159,7 +204,7 @@ def named_by_file(path: Path, specs: Sequence[TensorSpec], side: Side) -> Tensor
 def read_raw(
     entry: Entry, specs: Sequence[TensorSpec], named: TensorSpec | None, in_order: TensorSpec | None
 ) -> dict[str, Any]:
-    data = entry.path.read_bytes()
+    data = read_binary(entry.path, entry.path.suffix.lower() in (".bin", ".raw"))
     if data.startswith((b"\x93NUMPY", b"PK\x03\x04")):
         raise InputError("it is a numpy file, not raw values. End its name in .npy or .npz.")
     single = named or in_order

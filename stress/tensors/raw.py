@@ -1,13 +1,20 @@
 """Raw files, whose shapes come from the model and from their size."""
 
+import codecs
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
+from pathlib import Path
 
 from stress.schema.errors import InputError
 from stress.schema.facts import Dim, TensorSpec
 from stress.schema.plan import Shape
 from stress.schema.units import show_shape
 from stress.tensors.types import Values, from_raw, raw_size
+
+TEXT = re.compile(rb"[ -~\t\r\n]{4,}")
+LIST_OF_NUMBERS = re.compile(rb"(?=.{8})(?:\{\s*\"[ -~\s]+|[-+.\deE,;\s\[\]]+)", re.DOTALL)
+SEPARATED = re.compile(rb"[\w.\]][,;\s]")
 
 
 def split_raw(data: bytes, specs: Sequence[TensorSpec]) -> Values:
@@ -59,3 +66,17 @@ def free_key(spec: TensorSpec, axis: int, dim: Dim) -> int | str:
     if dim is None:
         return f"{spec.name}/{axis}" if axis else "/batch"
     return dim
+
+
+def read_binary(path: Path, said_to_be_raw: bool) -> bytes:
+    """Refuse text, which would be read as numbers whenever its size happened to fit."""
+    data = path.read_bytes()
+    start = data[:4096]
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        start = start[2:].replace(b"\0", b"")
+    start = start.removeprefix(codecs.BOM_UTF8)
+    # Raw values can be printable by chance, so where the name says raw it takes more to doubt it.
+    if (LIST_OF_NUMBERS if said_to_be_raw else TEXT).fullmatch(start) and SEPARATED.search(start):
+        remedy = "" if said_to_be_raw else ", or end its name in .bin if it really is raw"
+        raise InputError(f"it holds text, not raw values. Save it as .json or .npy{remedy}.")
+    return data

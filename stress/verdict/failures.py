@@ -7,6 +7,7 @@ from stress.schema.facts import Evidence, Failure, largest
 from stress.schema.report import Finding, ModelReport
 from stress.schema.units import counted
 from stress.verdict.causes import explain, tolerance_flags
+from stress.verdict.standing import not_judged
 
 
 class FailedCalls(NamedTuple):
@@ -16,6 +17,7 @@ class FailedCalls(NamedTuple):
     counts: Mapping[str, int]  # by kind, errors aside
     errors: Mapping[str, int]  # by message
     evidence: Evidence | None
+    doubts: Mapping[str, str]  # why a check proved nothing, and the remedy
 
 
 def call_findings(model: ModelReport, calls: FailedCalls) -> Iterator[Finding]:
@@ -23,6 +25,7 @@ def call_findings(model: ModelReport, calls: FailedCalls) -> Iterator[Finding]:
         if kept := [(t, failure) for t, failure in calls.kept if failure.kind == kind]:
             failures, count = [failure for _, failure in kept], calls.counts.get(kind, 0)
             yield wrong_output(model.name, failures, count, kept[0][0], calls.evidence)
+    yield from (not_judged(model.name, *doubt) for doubt in calls.doubts.items())
     firsts = {failure.text: (t, failure) for t, failure in calls.kept if failure.kind == "error"}
     for text in dict.fromkeys([*firsts, *calls.errors]):
         t, first = firsts.get(text, (0.0, None))
@@ -31,8 +34,8 @@ def call_findings(model: ModelReport, calls: FailedCalls) -> Iterator[Finding]:
 
 
 def when(failure: Failure) -> str:
-    if failure.phase == "inference":
-        return f"inference {failure.inference:,}"
+    if failure.phase in ("inference", "extra inference"):
+        return f"{failure.phase} {failure.inference:,}"
     if failure.phase in ("warm-up", "baseline"):
         return f"{failure.phase} call {failure.inference:,}"
     return failure.phase
@@ -67,8 +70,11 @@ def wrong_output(
             next_step = "If that much is acceptable, give it. If not, the outputs are wrong."
     else:
         message = f"NaN or infinity at {what_differs(first)}"
-        evidence = "Neither a CPU session nor a reference has it for this sample."
-        next_step = "Look for overflow in reduced precision, or for memory that was never set."
+        evidence = "No reference has it, and neither the input nor a CPU session explains it."
+        next_step = (
+            "Look for overflow or for memory that was never set. If the model is meant to give it, "
+            "add a reference that has it, or --allow nonfinite."
+        )
     return Finding(
         first.kind, "fail", model, message, cause, evidence, next_step, count, time_s, failure=first
     )
@@ -84,7 +90,7 @@ def runtime_error(
         model,
         f"{counted(count, 'error')}{place}: {text}",
         evidence="It kept failing, so the model was given up." if gave_up else "",
-        next_step="A CPU session accepted the same input. Run with -v for the runtime's log.",
+        next_step="A separate session ran the same input. Run with -v for the runtime's log.",
         count=count,
         time_s=time_s,
         failure=first,

@@ -14,10 +14,12 @@ from stress.schema.incidents import (
     LateReturn,
     RejectedAgain,
     SharedMachine,
+    Silence,
     UncomparedHosts,
 )
 from stress.schema.report import Finding
 from stress.verdict.failures import when
+from stress.verdict.standing import not_judged
 
 GUESSED = "The bundle has the input. If the model was never meant to take it, give --input."
 TRACES = {
@@ -44,6 +46,10 @@ def untimed(incident: Incident) -> Finding:
             message = f"an inference returned only after {seconds:.3g} s"
             advice = "If it is only slow, raise --timeout."
             return Finding("hang", "fail", model, message, next_step=advice)
+        case Silence(model, seconds, limit_flag):
+            message = f"the engine made no progress for {seconds:.1f} s, between calls"
+            advice = f"Look for what stopped or blocked it. If it is only slow, raise {limit_flag}."
+            return Finding("hang", "fail", model, message, next_step=advice)
         case HangAtExit():
             message = "the engine did not exit after its models were unloaded"
             return Finding("hang", "fail", None, message)
@@ -65,8 +71,8 @@ def untimed(incident: Incident) -> Finding:
             advice = "Start one Dask worker on each machine."
             return Finding("weak-check", "warn", None, message, next_step=advice)
         case UncomparedHosts(models):
-            message = f"the hosts' baselines for {', '.join(models)} are too large to compare"
-            return Finding("weak-check", "warn", None, message)
+            message = f"the hosts' baselines for {', '.join(models)} differ and did not come back"
+            return not_judged(None, message, "Free some disk space on each host, and run again.")
 
 
 def crash(incident: Crash) -> Finding:

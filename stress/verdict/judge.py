@@ -12,7 +12,7 @@ from stress.verdict import limits
 from stress.verdict.failures import FailedCalls, call_findings
 from stress.verdict.incidents import finding_for
 from stress.verdict.outcome import Ending, Heading, make_report
-from stress.verdict.trends import coarse, too_short
+from stress.verdict.requirements import judge_requirement, rate_finding, requirement_finding
 
 
 class Observations(NamedTuple):
@@ -34,21 +34,22 @@ def judge(seen: Observations) -> Report:
     findings += itertools.starmap(finding_for, seen.incidents)
     findings += seen.trends
     findings += filter(None, map(limits.weak_baseline, models))
+    cpus = seen.heading.environment.cpus
     requirements: list[RequirementResult] = []
-    notes: list[str | None] = []
+    notes = [limits.disturbance_note(models)]
+    for wanted, model in zip(plan.models, models, strict=True) if not ending.refusal else ():
+        ended = ending.over or (model.state == "done" and not plan.script)
+        for required in wanted.requirements:
+            requirements.append(result := judge_requirement(required, model, plan, ended))
+            findings += filter(None, [requirement_finding(required, result, t)])
+        findings += filter(None, [rate_finding(model, plan, cpus, ended, t)])
     if ending.over and not ending.refusal:
-        for wanted, model in zip(plan.models, models, strict=True):
-            requirements += (limits.judge_requirement(r, model) for r in wanted.requirements)
-            findings += filter(None, [limits.rate_not_held(wanted, model, t)])
-        findings += (
-            limits.unmet(r, t) for r in requirements if r.observed is not None and not r.met
-        )
         findings += filter(None, [limits.little_overlap(plan, models, t)])
         findings += limits.weak_replay(plan, models[0])
         notes.append(limits.harness_note(plan, models, seen.has_gil))
     report = make_report(seen.heading, t, models, findings, ending)
     if report.verdict == "pass" and not plan.replay:
-        notes += too_short(models), coarse(models, plan)
+        notes += limits.too_short(models), limits.coarse(models, plan)
     if ending.refusal and report.verdict == "fail":
         notes.append(f"The run could not go on: {ending.refusal}")
     return replace(report, requirements=tuple(requirements), notes=tuple(filter(None, notes)))

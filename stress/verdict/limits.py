@@ -1,64 +1,15 @@
-"""Judge a model's figures: the user's requirements, its rate, and how much its check proves."""
+"""How much a run proves, and what its figures mean."""
 
-import operator
 from collections.abc import Iterator, Sequence
 
-from stress.schema.plan import ModelPlan, Plan, Requirement
-from stress.schema.report import Finding, ModelReport, RequirementResult
-from stress.schema.units import counted, figure, show_bytes, show_ms
+from stress.schema.plan import Plan
+from stress.schema.report import Finding, ModelReport, Usage
+from stress.schema.units import show_bytes
+from stress.verdict.leaks import FEWEST_CALLS, LEAK_S
+from stress.verdict.standing import not_judged
 
-RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-UNSERVED_SHARE = 0.05
-HICCUP_S = 0.1
 HARNESS_SHARE = 0.2
 GIL_BOUND_MS = 0.012
-
-
-def judge_requirement(requirement: Requirement, model: ModelReport) -> RequirementResult:
-    if not model.seconds:
-        return RequirementResult(model.name, requirement.text, None, "not measured", False)
-    observed: float
-    if requirement.metric == "throughput":
-        observed = model.throughput_per_s
-        shown = f"{figure(observed)}/s"
-    elif requirement.metric == "memory":
-        observed = model.peak_memory_bytes
-        shown = show_bytes(observed)
-    else:
-        observed = getattr(model.latency_ms, requirement.metric)
-        shown = show_ms(observed)
-    met = RELATIONS[requirement.relation](observed, requirement.limit)
-    if not met and 0 < (gap := abs(observed - requirement.limit)) < requirement.limit / 100:
-        shown += f" ({gap / requirement.limit:.3%} off)"  # rounding would hide it
-    return RequirementResult(model.name, requirement.text, observed, shown, met)
-
-
-def unmet(result: RequirementResult, time_s: float) -> Finding:
-    message = f"required {result.requirement}, observed {result.shown}"
-    return Finding("threshold", "fail", result.model, message, time_s=time_s)
-
-
-def rate_not_held(plan: ModelPlan, model: ModelReport, time_s: float) -> Finding | None:
-    pacing = model.pacing
-    if not pacing or not pacing.rate_per_s:
-        return None
-    # The run may end just after a burst falls due, or in a hiccup that it would have ridden out.
-    slack = max(((plan.burst or 1) + 2) * plan.workers, pacing.rate_per_s * HICCUP_S)
-    unserved = pacing.dropped + max(0, pacing.backlog - slack)
-    clearly = unserved > UNSERVED_SHARE * (model.inferences + unserved)
-    if not clearly and not pacing.dropped:
-        return None
-    return Finding(
-        "threshold",
-        "fail" if clearly else "warn",
-        model.name,
-        f"the rate of {figure(pacing.rate_per_s)}/s was not held: {figure(model.throughput_per_s)}"
-        f"/s achieved, {counted(pacing.dropped, 'request')} dropped, "
-        f"{pacing.backlog:,} left waiting",
-        next_step=f"One call takes {show_ms(pacing.service_ms.mean)}. Lower --rate, add --workers, "
-        "or raise --queue-size to ride out stalls.",
-        time_s=time_s,
-    )
 
 
 def weak_baseline(model: ModelReport) -> Finding | None:
@@ -78,7 +29,8 @@ def little_overlap(plan: Plan, models: Sequence[ModelReport], time_s: float) -> 
     early = [
         model.name for model in models if model.state == "done" and model.seconds < longest / 2
     ]
-    if plan.schedule == "ordered" or plan.script or not plan.count or not early or longest < 0.1:
+    takes_turns = plan.schedule == "ordered" or plan.script
+    if takes_turns or plan.replay or not plan.count or not early or longest < 0.1:
         return None
     return Finding(
         "weak-check",
@@ -96,10 +48,12 @@ def weak_replay(plan: Plan, model: ModelReport) -> Iterator[Finding]:
     if model.info and then.model_sha256 not in (None, model.info.sha256):
         yield Finding("weak-check", "warn", model.name, "this is not the model file that failed")
     if (reached := max(worker.inferences for worker in model.workers)) < then.inference:
-        message = (
-            f"the replay ended at inference {reached:,}; the failure was at {then.inference:,}"
-        )
-        yield Finding("weak-check", "warn", model.name, message, next_step="Give a larger --count.")
+        reason = f"the replay ended at inference {reached:,}; the failure was at {then.inference:,}"
+        count = (then.inference + 1) * len(model.workers)
+        yield not_judged(model.name, reason, f"Give --count {count} or more.")
+    for condition in then.lacking:
+        reason, _, remedy = condition.partition(". ")
+        yield not_judged(model.name, f"the replay lacked {reason}", remedy)
 
 
 def harness_note(plan: Plan, models: Sequence[ModelReport], gil: bool) -> str | None:
@@ -118,14 +72,59 @@ def harness_note(plan: Plan, models: Sequence[ModelReport], gil: bool) -> str | 
     shares = {
         m.name: 1 - m.latency_ms.mean * m.throughput_per_s / 1000 / len(m.workers)
         for m in flat_out
-        if m.state == "done" and m.seconds >= 0.5 and (plan.count is None or len(m.workers) == 1)
+        if m.state == "done"
+        and m.seconds >= 0.5
+        and not m.disturbed
+        and (plan.count is None or len(m.workers) == 1)
     }
     if slow := [f"{name} ({share:.0%})" for name, share in shares.items() if share > HARNESS_SHARE]:
         work, remedy = (
             "checking outputs",
-            "A larger --batch or more --workers loads the model more.",
+            "A larger --batch makes that a smaller share.",
         )
         if not plan.checks_outputs:
             work, remedy = "drawing inputs", "--compare 1 reuses samples, and is faster."
         return f"The harness, mostly {work}, took much of the time for {', '.join(slow)}. {remedy}"
     return None
+
+
+def is_crowded(usage: Usage, cpus: int) -> bool:
+    """Whether other programs take a quarter of the CPUs, or half of one when none is to spare."""
+    others = usage.other_cpu_percent
+    return others >= 25 * cpus or (others >= 50 and others + usage.cpu_percent >= 85 * cpus)
+
+
+def disturbance_note(models: Sequence[ModelReport]) -> str | None:
+    if not (disturbed := [model for model in models if model.disturbed]):
+        return None
+    taken = max(model.other_cpu_percent for model in disturbed) / 100
+    return (
+        f"* Other programs took {taken:.1f} CPUs on average, so these latencies and throughputs "
+        "are not the models' own."
+    )
+
+
+def too_short(models: Sequence[ModelReport]) -> str | None:
+    measured = [model for model in models if model.seconds]
+    parts = []
+    for kind, what in (("leak", "slow leaks"), ("slowdown", "slowdowns")):
+        if missed := [model.name for model in measured if kind not in model.trends_judged]:
+            parts.append(
+                what + (f" in {', '.join(missed[:8])}" if len(missed) < len(measured) else "")
+            )
+    if not parts:
+        return None
+    needs = f"{LEAK_S:.0f} s and {FEWEST_CALLS} calls, or more if the samples differ in cost"
+    return f"The run was too short to rule out {' or '.join(parts)}. That takes {needs}."
+
+
+def coarse(models: Sequence[ModelReport], plan: Plan) -> str | None:
+    """A run with few inferences clears only large leaks, and should say so."""
+    judged = [model for model in models if "leak" in model.trends_judged and model.inferences]
+    slowest = min(judged, key=lambda model: model.inferences, default=None)
+    if not slowest or (size := 2 * plan.leak_limit / slowest.inferences) < 256:
+        return None
+    return (
+        f"{slowest.name} made too few calls to show a leak of under {show_bytes(size)} per call. "
+        "A run ten times as long shows one a tenth that size."
+    )

@@ -9,6 +9,9 @@ from msgspec import Struct
 from stress.schema.plan import Plan
 from stress.schema.report import SCHEMA, Environment, Finding, ModelReport, Report, Verdict
 from stress.schema.units import counted
+from stress.verdict.standing import as_the_user_weighs
+
+APART = "Give each model a process of its own with --isolate."
 
 
 class Ending(Struct, frozen=True):
@@ -43,7 +46,8 @@ def make_report(
     ending: Ending,
 ) -> Report:
     """A report with its verdict, for one machine or a cluster. The caller adds what else it has."""
-    in_order = sorted(findings, key=lambda finding: (finding.severity, finding.time_s))
+    weighed = (as_the_user_weighs(finding, heading.plan) for finding in findings)
+    in_order = sorted(weighed, key=lambda finding: (finding.severity, finding.time_s))
     return Report(
         SCHEMA,
         *decide(heading.plan, models, in_order, ending),
@@ -64,9 +68,7 @@ def decide(
     plan: Plan, models: Sequence[ModelReport], findings: Sequence[Finding], ending: Ending
 ) -> Outcome:
     if failing := [finding for finding in findings if finding.severity == "fail"]:
-        kinds = dict.fromkeys(f"{f.kind}{f' in {f.model}' if f.model else ''}" for f in failing)
-        listed = ", ".join(list(kinds)[:4]) + (", ..." if len(kinds) > 4 else "")
-        return Outcome("fail", 1, listed)
+        return Outcome("fail", 1, kinds_of(failing))
     if ending.refusal:
         return Outcome("error", 2, ending.refusal)
     if not ending.over:
@@ -83,10 +85,28 @@ def decide(
         return Outcome(
             "error", 2, f"nothing was measured for {', '.join(idle) or 'part of the plan'}"
         )
-    return Outcome("pass", 0, what_was_checked(plan, models, len(findings)))
+    if stopped := [model.label for model in models if measures and model.state == "stopped"]:
+        return Outcome(
+            "error", 2, f"an allowed failure ended {', '.join(stopped[:8])} early. {APART}"
+        )
+    if unjudged := next((finding for finding in findings if finding.unjudged), None):
+        where = f"{unjudged.model}: " if unjudged.model else ""
+        return Outcome("error", 2, f"{where}{unjudged.message}. {unjudged.next_step}")
+    return Outcome("pass", 0, what_was_checked(plan, models) + what_was_let_through(findings))
 
 
-def what_was_checked(plan: Plan, models: Sequence[ModelReport], warnings: int) -> str:
+def kinds_of(findings: Iterable[Finding]) -> str:
+    kinds = list(dict.fromkeys(f"{f.kind}{f' in {f.model}' if f.model else ''}" for f in findings))
+    return ", ".join(kinds[:4]) + (", ..." if kinds[4:] else "")
+
+
+def what_was_let_through(findings: Sequence[Finding]) -> str:
+    text = f"; {counted(len(findings), 'warning')}" if findings else ""
+    allowed = kinds_of(finding for finding in findings if finding.allowed)
+    return text + (f"; allowed by --allow: {allowed}" if allowed else "")
+
+
+def what_was_checked(plan: Plan, models: Sequence[ModelReport]) -> str:
     text = counted(sum(model.inferences for model in models), "inference")
     excused = dict.fromkeys(
         f"{model.name}:{name}"
@@ -101,8 +121,10 @@ def what_was_checked(plan: Plan, models: Sequence[ModelReport], warnings: int) -
             f", {sum(model.checked for model in models):,} checked; random outputs excused from "
         )
         text += f"value checks: {', '.join(excused)}"
+    elif (checked := sum(model.checked for model in models)) < sum(m.inferences for m in models):
+        text += f", {checked:,} of them checked"
     elif any(model.run_tolerance for model in plan.models):
         text += ", every output checked, within the tolerance given"
     else:
         text += ", every output checked bit for bit"
-    return text + (f"; {counted(warnings, 'warning')}" if warnings else "")
+    return text

@@ -2,10 +2,9 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from itertools import cycle
 from typing import NamedTuple
-
-import numpy as np
 
 from stress.runtime.ort import error_text
 from stress.runtime.session import Session
@@ -50,7 +49,9 @@ class BaselineTaker:
         self.failures: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
 
-    def take(self, cpus: tuple[int, ...], checks_outputs: bool) -> Checker:
+    def take(
+        self, cpus: tuple[int, ...], checks_outputs: bool, doubt: Callable[[str, str], None]
+    ) -> Checker:
         with running_on(cpus[:1]):
             for episode in self.workload.episodes:
                 self.run(episode)
@@ -58,7 +59,8 @@ class BaselineTaker:
                 self.repeat()
         if checks_outputs:
             self.visit(cpus[1:])
-        checker = Checker(self.workload, set(filter(self.varies, self.workload.random_outputs)))
+        excused = set(filter(self.varies, self.workload.random_outputs))
+        checker = Checker(self.workload, excused, doubt)
         chosen = {step: consensus(results, checker) for step, results in self.results.items()}
         own_faults = {step: checker.set_baseline(step, chosen[step].outputs) for step in chosen}
         if checks_outputs:
@@ -133,9 +135,9 @@ class BaselineTaker:
             if self.log.wrong(result.call, faults, result.outputs):
                 self.log.note(holds_sample=checker.held_sample(result.call.step, result.outputs))
 
-    def solo_ms(self) -> float:
-        fastest = [min(result.seconds for result in each) for each in self.results.values()]
-        return 1000 * float(np.median(fastest))
+    def solo_times_ms(self) -> list[float]:
+        """Each step's fastest call."""
+        return [1000 * min(result.seconds for result in each) for each in self.results.values()]
 
 
 def odd_ones_out(values: list[Value]) -> int:

@@ -1,14 +1,16 @@
 """Find what is wrong with outputs that are not bit for bit their baseline."""
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from stress.schema.facts import Difference, FailureKind
-from stress.tensors.differences import Band, describe, difference, differences, leaves, nonfinite
+from stress.schema.plan import Tolerance
+from stress.tensors.differences import Band, describe, difference, leaves, nonfinite
 from stress.tensors.poison import TELLING_BYTES, is_unwritten, left_over_from
 from stress.tensors.quantize import dequantized
-from stress.tensors.types import Value, Values
+from stress.tensors.types import Array, Value, Values, dtype_name, is_integer
 from stress.workload.episodes import Step, Workload
 
 
@@ -19,9 +21,13 @@ class Fault(NamedTuple):
 
 
 class Checker:
-    def __init__(self, workload: Workload, excused: set[str]) -> None:
+    def __init__(
+        self, workload: Workload, excused: set[str], doubt: Callable[[str, str], None]
+    ) -> None:
         self.workload, self.model, self.excused = workload, workload.source.model, excused
         self.tolerance = self.model.run_tolerance
+        self.doubt, self.doubted = doubt, set[tuple[str, str]]()
+        self.accepting_zeros: dict[tuple[str, str], bool] = {}
 
     def checked_part(self, outputs: Values) -> Values:
         return without(outputs, self.excused)
@@ -53,20 +59,56 @@ class Checker:
         return [item for item in found if item]
 
     def other_values(self, step: Step, name: str, actual: Value) -> Difference | None:
-        expected = step.baseline[name]
-        if self.tolerance and isinstance(expected, np.ndarray) and expected.dtype.char in "fd":
+        expected, tolerance = step.baseline[name], self.tolerance
+        if tolerance and isinstance(expected, np.ndarray) and expected.dtype.char in "fd":
             if name not in step.bands:
-                step.bands[name] = Band(expected, self.tolerance)
-            if step.bands[name].holds(actual):
-                return None
-        return difference(name, expected, actual, self.tolerance)
+                step.bands[name] = Band(expected, tolerance)
+            found = (
+                None
+                if step.bands[name].holds(actual)
+                else difference(name, expected, actual, tolerance)
+            )
+        else:
+            found = difference(name, expected, actual, tolerance)
+        if tolerance and not found:
+            self.question("baseline", name, expected, actual, tolerance)
+        return found
 
     def missed(self, step: Step, actual: Values) -> list[Fault]:
         if not (wanted := self.checked_part(step.reference)):
             return []
         real = dequantized(actual, self.workload.info.outputs)
-        found = differences(wanted, real, self.model.reference_tolerance)
+        found = []
+        for name, expected in wanted.items():
+            integers = any(
+                is_integer(dtype_name(array.dtype)) for _, array in leaves(name, expected)
+            )
+            tolerance = self.model.reference_tolerance(integers)
+            if missed := difference(name, expected, real[name], tolerance):
+                found.append(missed)
+            else:
+                self.question("reference", name, expected, real[name], tolerance)
         return [Fault("reference", found, wanted)] if found else []
+
+    def question(
+        self, against: str, name: str, expected: Value, actual: Value, tolerance: Tolerance
+    ) -> None:
+        """An output passed. That proves nothing if zeros would too, unless it is close anyway."""
+        if (key := (against, name)) not in self.accepting_zeros:
+            wanted = (getattr(step, against).get(name) for step in self.workload.steps)
+            self.accepting_zeros[key] = all(accepts_zeros(value, tolerance) for value in wanted)
+        if self.accepting_zeros[key] and key not in self.doubted:
+            close = Tolerance(atol=largest_magnitude(expected) / 100)
+            if difference(name, expected, actual, close):
+                self.doubted.add(key)
+                flags = (
+                    "--atol and --rtol" if against == "baseline" else "--ref-atol and --ref-rtol"
+                )
+                self.doubt(
+                    f"output {name!r} is not close to its {against}, and passed only by a "
+                    "tolerance that would accept zeros too",
+                    f"Lower {flags} to well under the size of its values.",
+                )
 
     def held_sample(self, step: Step, actual: Values) -> int | None:
         """The sample whose baseline these wrong values come from, if there is one."""
@@ -79,8 +121,11 @@ class Checker:
 
 
 def nonfinite_faults(step: Step, actual: Values, names: set[str]) -> list[Fault]:
-    suspects = sorted(names - step.may_be_nonfinite)
-    found = [item for name in suspects if (item := nonfinite(name, actual[name]))]
+    each = (
+        nonfinite(name, actual[name], name not in step.may_be_nan, name not in step.may_be_infinite)
+        for name in sorted(names)
+    )
+    found = list(filter(None, each))
     return [Fault("nonfinite", found, step.baseline)] if found else []
 
 
@@ -95,3 +140,22 @@ def other_form(name: str, expected: Value, actual: Value) -> Difference | None:
         if (wanted.dtype, wanted.ndim) != (got.dtype, got.ndim):
             return Difference(label, f"expected {describe(wanted)}, got {describe(got)}")
     return None
+
+
+def numbers_in(value: Value) -> Iterator[Array]:
+    """The finite numbers of a value, as float64."""
+    for _, array in leaves("", value):
+        if not array.dtype.hasobject and array.dtype != bool:
+            numbers = array.astype(np.float64)
+            yield numbers[np.isfinite(numbers)]
+
+
+def largest_magnitude(value: Value) -> float:
+    return max(
+        (float(np.abs(numbers).max(initial=0)) for numbers in numbers_in(value)), default=0.0
+    )
+
+
+def accepts_zeros(expected: Value, tolerance: Tolerance) -> bool:
+    size = largest_magnitude(expected)
+    return size <= tolerance.atol + tolerance.rtol * size

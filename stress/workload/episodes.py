@@ -17,8 +17,8 @@ class Step:
     sample: int  # the number of the sample that its episode starts from
     inputs: Values
     reference: Values = field(default_factory=dict)
-    # Outputs that hold NaN or infinity on the CPU or in the reference too.
-    may_be_nonfinite: set[str] = field(default_factory=set)
+    may_be_nan: set[str] = field(default_factory=set)  # names of outputs
+    may_be_infinite: set[str] = field(default_factory=set)
     baseline: Values = field(default_factory=dict)
     # What is wrong with a baseline is reported once, and not again with each copy of it.
     baseline_is_faulty: bool = False

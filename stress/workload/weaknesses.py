@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from stress.schema.errors import InputError
 from stress.schema.plan import Tolerance
-from stress.tensors.differences import differences, nonfinite_names, size_of, tensors_in
-from stress.tensors.types import Values
+from stress.tensors.differences import differences, names_with_nan, size_of, tensors_in
+from stress.tensors.types import Values, dtype_name, is_float
 from stress.workload.checker import Checker
 
 REAL_INPUTS = "Give realistic inputs with --input or --range."
@@ -16,13 +18,26 @@ def weaknesses(checker: Checker) -> Iterator[tuple[str, str]]:
     baselines = [checker.checked_part(step.baseline) for step in steps]
     if baselines[0] and (sameness := too_alike(baselines, checker.tolerance)):
         yield sameness
-    if names := {name for step in steps for name in nonfinite_names(step.baseline)}:
-        yield f"its baseline holds NaN or infinity in {', '.join(sorted(names))}", REAL_INPUTS
+    if names := {name for step in steps for name in names_with_nan(step.baseline)}:
+        yield f"its baseline holds NaN in {', '.join(sorted(names))}", REAL_INPUTS
     if any(checker.excused & step.reference.keys() for step in steps):
         yield (
             "its random outputs were not compared with their reference",
             "Turn the randomness off.",
         )
+
+
+def has_no_finite_value(checker: Checker) -> bool:
+    """Whether the baselines hold only NaN and infinity, which no reference asks for."""
+    steps = checker.workload.steps
+    if not checker.model.cpu_reference and any(step.reference for step in steps):
+        return False
+    arrays = [
+        a for step in steps for a in tensors_in(checker.checked_part(step.baseline)) if a.size
+    ]
+    return bool(arrays) and all(
+        is_float(dtype_name(array.dtype)) and not np.isfinite(array).any() for array in arrays
+    )
 
 
 def too_alike(baselines: list[Values], tolerance: Tolerance | None) -> tuple[str, str] | None:

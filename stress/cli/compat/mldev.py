@@ -77,6 +77,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def mldev_parser() -> Parser:
     parser = Parser("mldev", "[DPDK arguments --] --test NAME [options]", DESCRIPTION)
+    parser.allow_abbrev = True  # as DPDK's getopt_long does
     add = parser.add_argument
     add(
         "--test",

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from msgspec.structs import replace
 from rich.console import RenderableType
 
-from stress.report.summary import verdict
+from stress.report.summary import verdict, without_advice
 from stress.report.terminal import table, text
 from stress.schema.errors import accessing
 from stress.schema.facts import TensorSpec
@@ -64,5 +63,5 @@ def results(report: Report, test: str, notes: list[str], stats: bool) -> Iterato
         for row, model in zip(rows, report.models, strict=True):
             row += [f"{model.latency_ms.mean * 1e6:.0f}", figure(model.throughput_per_s)]
     yield table(columns, rows, left=2)
-    yield from verdict(replace(report, notes=()) if report.verdict == "pass" else report)
+    yield from verdict(without_advice(report))
     yield f"Result: {'Success' if report.verdict == 'pass' else 'Failed'}"

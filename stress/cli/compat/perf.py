@@ -15,7 +15,7 @@ from stress.cli.parser import Parser, checked
 from stress.planning import values
 from stress.planning.build import build_plan
 from stress.planning.options import whole
-from stress.report.summary import verdict
+from stress.report.summary import verdict, without_advice
 from stress.report.terminal import labelled, table
 from stress.schema.errors import InputError
 from stress.schema.facts import TensorSpec
@@ -70,10 +70,15 @@ def main(arguments: Sequence[str]) -> int:
     if model.inferences:
         rows = {str(n): figures(worker, args) for n, worker in enumerate(model.workers)}
         if len(rows) > 1:
-            rows["all"] = [fmean(column) for column in zip(*rows.values(), strict=True)]
-        cells = ([name, *(f"{value:.0f}" for value in row)] for name, row in rows.items())
+            combine: Sequence[Callable[[Any], float]] = (
+                (min, fmean, max) if args.latency else (fmean, fmean)
+            )
+            columns = zip(*rows.values(), strict=True)
+            rows["all"] = [over(column) for over, column in zip(combine, columns, strict=True)]
+        forms = (".0f", ".0f", ".0f") if args.latency else (".0f", ".1f")
+        cells = ([name, *map(format, row, forms)] for name, row in rows.items())
         show(table(("thread", *(LATENCY_COLUMNS if args.latency else RATE_COLUMNS)), cells))
-    show(*verdict(replace(report, notes=()) if report.verdict == "pass" else report))
+    show(*verdict(without_advice(report)))
     return report.exit_code
 
 

@@ -1,0 +1,69 @@
+"""One thread's work: one model's worker or, when interleaved, one of each model's."""
+
+import time
+from time import perf_counter_ns as now
+
+from stress.engine.meter import CALLS_AT_ONCE
+from stress.engine.turns import Turns
+from stress.engine.worker import NEVER, ModelWorker
+from stress.system.cpus import ALL_CPUS, CpuRotation, move_to, stop_preempting
+from stress.system.limits import CAN_PIN
+from stress.system.suspensions import Suspensions
+
+
+class WorkerThread:
+    def __init__(
+        self, workers: list[ModelWorker], turns: Turns | None, suspensions: Suspensions
+    ) -> None:
+        """Call this on the thread itself, which it puts on its CPUs."""
+        self.turns, self.suspensions = turns, suspensions
+        first = workers[0]
+        model, plan = first.model, first.context.plan
+        number = first.number + (model.first_worker if plan.schedule == "concurrent" else 0)
+        cpus = (model.cpus[number % len(model.cpus)],) if model.plan.pin else model.cpus
+        move_to(cpus)
+        is_paced = any(worker.model.plan.rate for worker in workers)
+        if plan.threads_at_once > len(ALL_CPUS) and not is_paced:
+            stop_preempting()
+        self.rotation = None
+        if CAN_PIN and len(cpus) > 1 and not turns:  # turns fall on every CPU by themselves
+            self.rotation = CpuRotation(cpus, number, plan.duration_s, first.quota)
+
+    def run(self, workers: list[ModelWorker], start: int) -> None:
+        rotation, turns, suspensions = self.rotation, self.turns, self.suspensions
+        for worker in workers:
+            worker.begin(start)
+        if turns:
+            turns.join()
+        suspended_ns, visiting, turn_end = suspensions.total_ns, False, 0 if turns else NEVER
+        while workers := [worker for worker in workers if worker.state in ("running", "paused")]:
+            if turns and (asked := now()) >= turn_end:
+                turns.wait_for_next()
+                turn_end = now() + turns.turn_ns
+                workers[0].caller.meter.charge_wait(now() - asked)
+            moment, calls = now(), workers[0].caller.number
+            if lost_ns := suspensions.total(moment) - suspended_ns:
+                suspended_ns += lost_ns
+                for worker in workers:
+                    worker.leave_out(lost_ns)
+            most, until = CALLS_AT_ONCE, turn_end
+            if rotation:
+                visiting = visiting or rotation.move_if_due(moment, calls)
+                most = max(1, min(most, rotation.leave_at_call - calls))
+                until = min(until, rotation.leave_at_ns)
+            if visiting or len(workers) > 1:
+                most = 1
+            if idle_ns := min([worker.advance(most, until) for worker in workers]):
+                self.sleep(idle_ns)
+            elif rotation and visiting and workers[0].caller.number > calls:
+                rotation.release()
+                visiting = False
+        if turns:
+            turns.leave()
+
+    def sleep(self, nanoseconds: int) -> None:
+        if self.turns:
+            self.turns.leave()
+        time.sleep(max(0, nanoseconds) / 1e9)
+        if self.turns:
+            self.turns.join()

@@ -1,0 +1,139 @@
+"""The user's requirements and rates, judged alike during a run and at its end."""
+
+import math
+import operator
+
+from msgspec.structs import replace
+
+from stress.schema.plan import Plan, Requirement
+from stress.schema.report import Finding, ModelReport, RequirementResult
+from stress.schema.units import counted, figure, show_bytes, show_ms
+from stress.verdict.standing import not_judged, provisional
+
+RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+FEWEST_CALLS_FOR = {"p50": 2, "p90": 10, "p99": 100, "p999": 1000}
+UNSERVED_SHARE = 0.05
+SETTLING_S = 2.0  # until then, a model's fastest call says little about how fast it can be
+DISTURBED = "while other programs took much of the CPU"
+
+
+def judge_requirement(
+    required: Requirement, model: ModelReport, plan: Plan, ended: bool
+) -> RequirementResult:
+    observed, shown = observe(required.metric, model)
+    result = RequirementResult(model.name, required.text, observed, shown, False, settled=ended)
+    if observed is None:
+        return replace(result, judged=False)
+    met = RELATIONS[required.relation](observed, required.limit)
+    if not met and 0 < (gap := abs(observed - required.limit)) < required.limit / 100:
+        shown += f" ({gap / required.limit:.3%} off)"  # rounding would hide it
+    if model.disturbed and required.metric != "memory":
+        shown += f" {DISTURBED}"
+    fewest = FEWEST_CALLS_FOR.get(required.metric, 0)
+    if model.inferences < fewest and RELATIONS[required.relation](
+        model.latency_ms.min, required.limit
+    ):
+        return replace(result, shown=f"only {model.inferences} of {fewest} calls", judged=False)
+    hopeless = not met and not RELATIONS[required.relation](
+        best_case(required, model, plan), required.limit
+    )
+    return replace(result, shown=shown, met=met, settled=ended or hopeless)
+
+
+def observe(metric: str, model: ModelReport) -> tuple[float | None, str]:
+    if metric == "memory" and model.peak_memory_bytes:
+        return model.peak_memory_bytes, show_bytes(model.peak_memory_bytes)
+    if metric == "memory" or not (model.seconds and model.inferences):
+        return None, "not measured"
+    if metric == "throughput":
+        return model.throughput_per_s, f"{figure(model.throughput_per_s)}/s"
+    return getattr(model.latency_ms, metric), show_ms(getattr(model.latency_ms, metric))
+
+
+def best_case(required: Requirement, model: ModelReport, plan: Plan) -> float:
+    """The figure at the end, if every call still to come is as fast as the fastest so far."""
+    metric, latency, calls = required.metric, model.latency_ms, model.inferences
+    if metric in ("memory", "max"):
+        return model.peak_memory_bytes if metric == "memory" else latency.max
+    if model.seconds < SETTLING_S:
+        return math.inf if metric == "throughput" else 0.0
+    per_second = most_per_second(model)
+    if model.pacing and model.pacing.rate_per_s:
+        per_second = min(per_second, 1.1 * model.pacing.rate_per_s)  # it may have to catch up
+    to_come = min(
+        (plan.count or 1e18) - calls,
+        per_second * max(0.0, (plan.duration_s or 1e12) - model.seconds),
+    )
+    if metric == "throughput":
+        return (calls + to_come) / (model.seconds + to_come / per_second)
+    if metric == "mean":
+        return (latency.mean * calls + latency.min * to_come) / (calls + to_come)
+    slow = model.histogram.count_above(required.limit) if model.histogram else 0
+    too_many = metric != "min" and slow > (calls + to_come) / FEWEST_CALLS_FOR[metric]
+    return math.inf if too_many else latency.min
+
+
+def most_per_second(model: ModelReport) -> float:
+    return len(model.workers) * 1000 / max(model.service_ms.min, 1e-6)
+
+
+def requirement_finding(
+    required: Requirement, result: RequirementResult, time_s: float
+) -> Finding | None:
+    if result.judged and not result.met:
+        message = f"required {result.requirement}, observed {result.shown}"
+        finding = Finding("threshold", "fail", result.model, message, time_s=time_s)
+        return finding if result.settled else provisional(finding)
+    if not result.judged and result.settled and result.observed is not None:
+        reason = f"{result.requirement} was not judged, with {result.shown}"
+        remedy = (
+            f"Give --count {FEWEST_CALLS_FOR[required.metric]} or more, or require max instead."
+        )
+        return not_judged(result.model, reason, remedy)
+    return None
+
+
+def rate_finding(
+    model: ModelReport, plan: Plan, cpus: int, ended: bool, time_s: float
+) -> Finding | None:
+    pacing = model.pacing
+    if (
+        not pacing
+        or not (rate := pacing.rate_per_s)
+        or not (missed := pacing.dropped + pacing.late)
+    ):
+        return None
+    requests = model.inferences + pacing.dropped + pacing.backlog
+    message = (
+        f"the rate of {figure(rate)}/s was not held: of {counted(requests, 'request')}, "
+        f"{pacing.late:,} waited too long and {pacing.dropped:,} were dropped"
+    )
+    if model.disturbed:
+        message += f", {DISTURBED}"
+    finding = Finding(
+        "threshold",
+        "fail" if missed > UNSERVED_SHARE * requests else "warn",
+        model.name,
+        message,
+        evidence=f"{figure(model.throughput_per_s)}/s were served. One call takes "
+        f"{show_ms(pacing.service_ms.mean)} on average, "
+        f"and {show_ms(pacing.service_ms.max)} at worst.",
+        next_step=rate_advice(model, rate, plan.threads_at_once >= cpus),
+        time_s=time_s,
+    )
+    planned = min((plan.count or math.inf) + pacing.dropped, rate * (plan.duration_s or math.inf))
+    too_slow = model.seconds >= SETTLING_S and most_per_second(model) < rate * (1 - UNSERVED_SHARE)
+    hopeless = too_slow or missed > UNSERVED_SHARE * planned
+    return finding if ended or hopeless or finding.severity == "warn" else provisional(finding)
+
+
+def rate_advice(model: ModelReport, rate: float, machine_is_full: bool) -> str:
+    if model.disturbed:
+        return "Stop the other programs and run it again, or lower --rate."
+    if model.service_ms.p50 * rate / 1000 < 0.8 * len(model.workers):
+        return "Its usual call is fast enough, so look for what makes the slow ones stall."
+    return (
+        "Lower --rate: every CPU is in use."
+        if machine_is_full
+        else "Lower --rate, or add --workers."
+    )

@@ -1,0 +1,103 @@
+"""Every window is held to the best, and a busy machine is not a slow model."""
+
+from itertools import pairwise
+
+import pytest
+from simulation import final_report, interval, simulated_run, ticks
+
+from stress.report.words import figures
+from stress.schema.facts import SampleInfo, SessionInfo
+from stress.schema.messages import Chosen, Started
+from stress.schema.plan import Stage
+from stress.schema.report import Usage
+from stress.schema.units import MB
+from stress.supervisor.events import Measured, RunningOn, StageBegan
+
+US, MS = 1000, 1000_000
+
+
+def soak(seconds, call_ns, waited=lambda t: 0, others=lambda t: 0, uneven=False):
+    """`call_ns` gives each moment's call time, or a mix of them with their shares."""
+    state = simulated_run("m")
+    session = SessionInfo("CPU", {}, 1, 1, True, 1, 1, True, (), (), "", uneven)
+    state.apply(Started(0, session), 0)
+    state.apply(Chosen(0, SampleInfo(50, 0, 0, 0, (), (), (), ""), (), {}), 0)
+    state.apply(StageBegan(Stage("run", (0,))), 0)
+
+    def tick(t, last, extra=False):
+        mix = call_ns(t) if isinstance(call_ns(t), dict) else {call_ns(t): 1}
+        calls = max(1, (t - last) * 1e9 / sum(ns * share for ns, share in mix.items()))
+        counts = {ns: round(calls * share) for ns, share in mix.items()}
+        state.apply(Measured({0: Usage(t, MB, 100, 1, 1, others(t))}), t)
+        state.apply(interval(0, t - last, counts, waited=waited(t), extra=extra), t)
+
+    for last, t in pairwise([0, *ticks(seconds)]):
+        tick(t, last)
+    live = state.snapshot(t).report
+    if state.wants_more_calls(t):
+        state.apply(RunningOn(), t)
+        while state.wants_more_calls(t):
+            tick(t + 0.25, t, extra=True)
+            t += 0.25
+    return live, final_report(state, t)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "start"), [(10, 0.3), (10, 5), (10, 9.7), (28_800, 2700), (604_800, 604_799)]
+)
+@pytest.mark.parametrize("usual", [20 * US, 5 * MS])
+def test_a_slowdown_fails_wherever_it_begins_and_says_when(seconds, start, usual):
+    (finding,) = soak(seconds, lambda t: usual * (4 if t > start else 1))[1].findings
+    assert (finding.kind, finding.severity) == ("slowdown", "fail")
+    assert finding.time_s == pytest.approx(start, abs=max(0.3, seconds / 1500))
+    assert finding.figures["ratio"] == pytest.approx(4, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("call_ns", "severity", "words"),
+    [
+        (lambda t: 50 * US * (1 + t / 2), "fail", "median"),
+        (lambda t: 50 * US * (1 + t / 20), "warn", "median"),
+        (lambda t: {50 * US: 0.9, 51 * US + t * MS: 0.1}, "fail", "throughput"),
+        (lambda t: {MS: 0.98, (12 * MS if t > 8 else MS + 1): 0.02}, "fail", "p99"),
+        (lambda t: 50 * US * (20 if 5 < t < 12 else 1), "warn", "recovered at 0:00:12"),
+        (lambda t: 50 * US * (20 if 19 < t < 21 else 1), "warn", "recovered"),
+        (lambda t: 50 * US * (20 if 9 < t < 9.3 else 1), None, ""),
+        (lambda t: 50 * US * (20 if t < 3 else 1), None, ""),
+        (lambda t: {MS: 0.98, 12 * MS: 0.02}, None, ""),
+        (lambda t: {MS: 0.51, 9 * MS: 0.49} if t < 9 else {MS: 0.49, 9 * MS: 0.51}, None, ""),
+    ],
+    ids=[
+        *("gradual", "mild", "stalls", "tail", "spell", "spell-at-the-end", "blip"),
+        *("warm-up", "steady-tail", "two-shapes"),
+    ],
+)
+def test_the_median_the_tail_and_the_throughput_are_each_judged(call_ns, severity, words):
+    findings = soak(20, call_ns)[1].findings
+    assert [f.severity for f in findings] == [severity] * bool(severity)
+    assert all(words in f.message + f.evidence for f in findings)
+
+
+def test_cheap_samples_first_are_no_slowdown():
+    assert soak(60, lambda t: (10 if t % 5 < 0.3 else 50) * MS, uneven=True)[1].findings == ()
+
+
+def test_a_busy_machine_is_named_and_hides_no_real_slowdown():
+    busy = {"waited": lambda t: 0.8 * (t > 5), "others": lambda t: 180 * (t > 5)}
+    _, crowded = soak(20, lambda t: 5 * MS * (5 if t > 5 else 1), **busy)
+    assert (crowded.findings, crowded.models[0].disturbed) == ((), True)
+    assert crowded.notes[0].startswith("* Other programs")
+    assert all(cell.endswith("*") for cell in figures(crowded.models[0])[2:5])
+    assert soak(20, lambda t: 5 * MS * (40 if t > 5 else 1), **busy)[1].verdict == "fail"
+    assert not soak(20, lambda t: MS)[1].models[0].disturbed
+
+
+def test_live_it_is_at_risk_and_fails_once_it_has_lasted():
+    for seconds, verdict, provisional in ((15, "interrupted", True), (40, "fail", False)):
+        live, _ = soak(seconds, lambda t: MS * (9 if t > 5 else 1))
+        assert (live.verdict, live.findings[0].provisional) == (verdict, provisional)
+
+
+def test_a_real_slowdown_just_before_the_end_is_confirmed_by_running_on(cli, fault):
+    slowing = [*fault("slow_after", at=1500, size=20_000, work_us=500), "-d", "2s"]
+    assert "times as long" in cli(*slowing).failed("slowdown")["message"]

@@ -79,8 +79,8 @@ def test_a_request_is_late_after_a_tenth_of_a_second_and_its_place_in_a_burst():
     even = TimedQueue(100, 1, None, None)
     drain(even, SECOND - 1)
     assert even.late == 90
-    bursts = TimedQueue(10, 10, None, None)
-    for place in range(5):  # served at the rate itself, and then no more
+    bursts = TimedQueue(10, 10, None, None, call_ns=SECOND / 10)
+    for place in range(5):  # served as fast as the model can, and then no more
         bursts.take(place * SECOND // 10)
     assert (bursts.late, bursts.count_overdue(SECOND * 85 // 100)) == (0, 3)
 

@@ -8,14 +8,19 @@ from stress.schema.plan import ModelPlan, Plan
 
 DEFAULT_QUEUE_SIZE = 10_000
 LATE_NS = 100_000_000
-POISSON_GAPS = 5  # random arrivals bunch up, and a queue that keeps pace is at times this long
+POISSON_BURSTS = 5  # random arrivals bunch up, so a queue that keeps pace is at times this long
 
 
 class TimedQueue:
     """A worker's requests at a fixed rate, each known by the time that it was due."""
 
     def __init__(
-        self, rate: float, burst: int, size: int | None, poisson: np.random.Generator | None
+        self,
+        rate: float,
+        burst: int,
+        size: int | None,
+        poisson: np.random.Generator | None,
+        call_ns: float = 0.0,
     ) -> None:
         self.burst, self.poisson = burst, poisson
         self.size = size or max(DEFAULT_QUEUE_SIZE, burst)
@@ -23,7 +28,8 @@ class TimedQueue:
         self.waiting: deque[int] = deque()
         self.next_due = 0.0
         self.dropped = self.late = 0
-        self.patience = LATE_NS + (POISSON_GAPS * self.gap if poisson else 0)
+        self.call_ns = min(call_ns, 1e9 / rate)  # allowed for each request that is ahead
+        self.patience = LATE_NS + (POISSON_BURSTS * burst * self.call_ns if poisson else 0)
         self.last_taken, self.place_in_burst = -1, 0
 
     def take(self, now: int) -> int | None:
@@ -40,10 +46,10 @@ class TimedQueue:
         return sum(self.is_late(due, now) for due in self.waiting)
 
     def is_late(self, due: int, now: int) -> bool:
-        """Ask in order. A burst's requests may wait as long as if they were evenly spaced."""
+        """Ask in order. A request may also wait for those before it in its own burst."""
         self.place_in_burst = self.place_in_burst + 1 if due == self.last_taken else 0
         self.last_taken = due
-        return now - due > self.patience + self.gap * self.place_in_burst / self.burst
+        return now - due > self.patience + self.call_ns * self.place_in_burst
 
     def admit(self, now: int) -> None:
         while self.next_due <= now:
@@ -84,7 +90,7 @@ class FullQueue:
 
 
 def request_queue(
-    plan: Plan, model: ModelPlan, worker: int, seed: list[int]
+    plan: Plan, model: ModelPlan, worker: int, seed: list[int], solo_ms: float
 ) -> TimedQueue | FullQueue | None:
     if not model.rate:
         is_queued = model.burst or model.queue_size
@@ -94,7 +100,9 @@ def request_queue(
     if not share:
         return None
     poisson = np.random.default_rng([*seed, worker, 1]) if model.arrivals == "poisson" else None
-    queue = TimedQueue(model.rate * share, model.burst or 1, model.queue_size, poisson)
+    queue = TimedQueue(
+        model.rate * share, model.burst or 1, model.queue_size, poisson, 1.25e6 * solo_ms
+    )
     # Workers start spread over one gap, or their requests would come as a burst.
     queue.next_due = queue.gap * worker / model.workers
     return queue

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from stress.engine.caller import Caller
 from stress.engine.meter import CALLS_AT_ONCE
 from stress.engine.model import Model
-from stress.engine.pacing import TimedQueue, request_queue
+from stress.engine.pacing import FullQueue, TimedQueue, request_queue
 from stress.engine.stopwatch import Stopwatch
 from stress.schema.facts import Phase
 from stress.schema.messages import Interval, WorkerState
@@ -30,12 +30,16 @@ class ModelWorker:
         self.report_ns = int(max(0.25, plan.threads_at_once / 256) * 1e9)
         has_values = model.checker.checked_part(model.workload.steps[0].baseline)
         self.checks_outputs = plan.checks_outputs and bool(has_values)
-        self.queue = request_queue(plan, model.plan, number, model.workload.source.key)
+        self.queue = self.new_queue()
         self.early_ns = EARLY_NS if model.plan.rate else 0
         self.state: WorkerState = "running"
         self.clock = Stopwatch(now())
         self.reported_ns = self.next_sign_of_life = 0
         self.is_extra = False
+
+    def new_queue(self) -> TimedQueue | FullQueue | None:
+        model, seed = self.model, self.model.workload.source.key
+        return request_queue(self.context.plan, model.plan, self.number, seed, model.solo_ms)
 
     def warm_up(self) -> None:
         caller, calls = self.caller, self.context.plan.warmup
@@ -52,8 +56,7 @@ class ModelWorker:
             return False
         self.state, self.is_extra, self.caller.phase = "running", True, Phase.EXTRA_INFERENCE
         self.quota = self.duration_ns = NEVER
-        plan, seed = self.context.plan, self.model.workload.source.key
-        self.queue = request_queue(plan, self.model.plan, self.number, seed)
+        self.queue = self.new_queue()
         return True
 
     @property

@@ -4,6 +4,7 @@ from rich.console import Group, RenderableType
 
 from stress.report import words
 from stress.report.terminal import labelled, table, text
+from stress.schema.facts import sample_name
 from stress.schema.report import Finding, ModelReport, Report
 from stress.schema.units import show_ms
 
@@ -37,6 +38,9 @@ def model_page(report: Report, model: ModelReport) -> RenderableType:
     counts = f"{model.inferences:,} inferences, {model.checked:,} checked, "
     counts += f"{model.errors:,} errors, {model.mismatches:,} mismatches"
     measured = [("counts", counts), ("latency", spread)] if model.inferences else []
+    measured += [
+        ("shape", f"{row[0]}: p50 {row[3]}, p99 {row[4]}") for row in words.shape_figures(model)
+    ]
     own = (r for r in report.requirements if (r.model, r.host) == (model.name, model.host))
     required = [("required", f"{r.requirement} {r.state} ({r.shown})") for r in own]
     return labelled([*required, *words.details(report, model), *measured])
@@ -46,14 +50,20 @@ def finding_page(report: Report, finding: Finding) -> RenderableType:
     lines = [("what", finding.message), *words.explanation(report, finding)]
     parts: list[RenderableType] = [labelled(lines)]
     if failure := finding.failure:
+        sample = [] if failure.sample is None else [sample_name(failure.sample)]
         where = {
             "time": failure.time,
-            "sample": failure.sample,
             "worker": failure.worker,
             "CPU": failure.cpu,
         }
         parts[0] = labelled(
-            [*lines, ("where", ", ".join(f"{k} {v}" for k, v in where.items() if v is not None))]
+            [
+                *lines,
+                (
+                    "where",
+                    ", ".join([*(f"{k} {v}" for k, v in where.items() if v is not None), *sample]),
+                ),
+            ]
         )
         for difference in failure.differences[:8]:
             rows = [

@@ -36,6 +36,9 @@ def banner(snapshot: Snapshot, width: int, tall: bool, stopping: bool) -> list[T
     detail = [report.reason] if report.verdict == "fail" else []
     if warnings and not detail:
         colour, detail = "yellow", [counted(warnings, "warning")]
+    inputs = sum(model.distinct_inputs for model in report.combined or report.models)
+    if inputs and report.verdict != "fail":
+        detail.append(f"{counted(inputs, 'different input')} checked")
     if snapshot.activity != "running":
         detail.append(snapshot.activity)
     if stopping:

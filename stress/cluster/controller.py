@@ -107,7 +107,9 @@ class Controller:
             if chosen.verdict != "pass":
                 return None
             self.publish()
-            shipped = pack_payload(self.plan, chosen.models, samples, archive)
+            shipped = pack_payload(
+                self.plan, chosen.models, self.choosing.state.blueprints(), samples, archive
+            )
             with archive.open("rb") as file:
                 for chunk in iter(partial(file.read, CHUNK), b""):
                     if self.user_signals:

@@ -25,7 +25,11 @@ def choosing_plan(plan: Plan, samples: Path) -> Plan:
 
 
 def pack_payload(
-    plan: Plan, described: Sequence[ModelReport], samples: Path, archive: Path
+    plan: Plan,
+    described: Sequence[ModelReport],
+    blueprints: Sequence[bytes],
+    samples: Path,
+    archive: Path,
 ) -> Plan:
     """Zip what the plan needs. Returns the plan with paths that lead into the zip."""
     placed: dict[str, str] = {}
@@ -42,11 +46,12 @@ def pack_payload(
         for file in samples.rglob("*.npz"):
             payload.write(file, "samples" / file.relative_to(samples))
         models = []
-        for model, seen in zip(plan.models, described, strict=True):
+        for model, seen, blueprint in zip(plan.models, described, blueprints, strict=True):
             assert seen.info and seen.samples
             library = model.provider_library
             shipped = replace(
-                with_saved_samples(model, plan.checks_outputs, seen.samples),
+                with_saved_samples(model, seen.samples),
+                saved_blueprint=blueprint,
                 path=ship(model.path, seen.info.external_data),
                 custom_ops=tuple(map(ship, model.custom_ops)),
                 provider_library=library
@@ -57,10 +62,8 @@ def pack_payload(
     return replace(plan, models=tuple(models))
 
 
-def with_saved_samples(model: ModelPlan, checks_outputs: bool, samples: SampleInfo) -> ModelPlan:
+def with_saved_samples(model: ModelPlan, samples: SampleInfo) -> ModelPlan:
     saved = (TensorFile("samples"),)
-    if not checks_outputs:  # hosts draw their own, from the same seed
-        return replace(model, inputs=saved if model.inputs else (), twin=False)
     return replace(
         model,
         inputs=saved,
@@ -68,6 +71,7 @@ def with_saved_samples(model: ModelPlan, checks_outputs: bool, samples: SampleIn
         twin=False,
         shapes={},
         dims={},
+        dim_ranges={},
         ranges={},
         constants={},
         batch=None,

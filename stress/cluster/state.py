@@ -197,5 +197,8 @@ def combine(rows: Sequence[ModelReport]) -> ModelReport:
         throughput_per_s=sum(row.throughput_per_s for row in rows),
         latency_ms=histogram.summary(),
         histogram=histogram,
+        # Hosts draw the same new inputs, as far as each gets.
+        distinct_inputs=max(row.distinct_inputs for row in rows),
+        invalid_inputs=sum(row.invalid_inputs for row in rows),
         disturbed=any(row.disturbed for row in rows),
     )

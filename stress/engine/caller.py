@@ -1,43 +1,70 @@
 """The measuring loop that every kind of run goes through."""
 
+import math
+import sys
+from functools import partial
 from time import perf_counter_ns as now
 
 from stress.engine.meter import Meter
 from stress.engine.model import Model
-from stress.engine.responder import Responder
+from stress.engine.responder import Responder, overwrites
+from stress.engine.round import Round
 from stress.runtime.model_file import FileReplaced
 from stress.runtime.ort import error_text
 from stress.schema.facts import Phase
-from stress.system.status import NUMBER, PHASE, SAMPLE
+from stress.schema.units import MB
+from stress.system.limits import cpu_budget
+from stress.system.status import BATCH, NUMBER, PHASE, SAMPLE
+from stress.tensors.differences import size_of
+from stress.workload.batches import DrawnBatch
+from stress.workload.calls import Call
 from stress.workload.episodes import Step
 from stress.workload.failures import CallId
-from stress.workload.sequence import CallSequence
+from stress.workload.sequence import CALLS_PER_NEW_INPUT, CallSequence
+
+ROUND_MS = 200
+LARGEST_BATCH, BATCH_BYTES = 256, 16 * MB
+INSPECT_EVERY_NS = 250_000_000
 
 
 class Caller:
     """Makes and times one worker's calls to one model, on a session that it may reload."""
 
-    def __init__(self, model: Model, worker: int) -> None:
+    def __init__(self, model: Model, worker: int, quota: int) -> None:
         assert model.checker
         self.model, self.worker, self.status = model, worker, model.statuses[worker]
-        checks_outputs = model.context.plan.checks_outputs
-        self.sequence = CallSequence(model.checker, worker, self.status, checks_outputs)
+        self.checks_outputs, self.quota = model.context.plan.checks_outputs, quota
         self.meter = Meter()
         self.responder = Responder(model, model.checker, self.meter)
+        size = batch_size(model, quota)
+        self.sequence = CallSequence(model.checker, worker, size, self.meter.shapes.append)
+        self.round: Round | None = None
         self.phase, self.number = Phase.WARM_UP, 0
         self.ended = 0  # when the last call returned
+        self.next_inspection = now() + INSPECT_EVERY_NS
         self.opening: int | None = None  # the number of the call that is its session's first
-        self.bind(model.last_baseline_sample)
+        self.bind(0)
+        self.sequence.follow(model.last_baseline_sample)
+        self.sequence.start_anchors()
 
-    def bind(self, last_sample: int) -> None:
+    @property
+    def pending(self) -> int:
+        """First outputs of new inputs that have yet to be compared."""
+        return len(self.sequence.unrepeated()) if self.round else 0
+
+    def bind(self, done: int) -> None:
         session = self.model.sessions.of(self.worker)
-        self.sequence.bind(session, last_sample)
+        self.sequence.bind(session, done)
         self.opening = None if session.has_run else self.number + 1
         session.has_run = True
+        if self.round and self.opening:
+            self.round.openings.add(self.opening)
 
-    def begin_phase(self, phase: Phase) -> None:
+    def end_warm_up(self) -> None:
         self.opening = 1 if self.opening == self.number + 1 else None
-        self.phase, self.number = phase, 0
+        self.phase, self.number = Phase.INFERENCE, 0
+        if self.sequence.batch:
+            self.start_round()
 
     def call(self, most: int, until: int) -> None:
         """Make up to `most` calls, stopping early at the time `until`, a reload or a failure."""
@@ -46,6 +73,66 @@ class Caller:
                 return
             most = min(most, every - (self.number + 1) % every)
         self.measure(most, until)
+        if self.sequence.is_spent:  # now, so that a paced request does not have to wait for it
+            self.next_part()
+
+    def next_part(self) -> None:
+        sequence = self.sequence
+        if self.round and sequence.part == "firsts" and self.checks_outputs:
+            if not self.round.find_damage():
+                sequence.start_repeats()
+                return
+            self.meter.unchecked += sequence.count  # nobody knows what those calls were given
+            self.round = None
+        self.close_round()
+        if now() >= self.next_inspection:
+            self.inspect_anchors()
+        self.start_round()
+
+    def start_round(self) -> None:
+        sequence, left = self.sequence, self.quota - self.number
+        count = min(
+            sequence.batch_size, left // CALLS_PER_NEW_INPUT if self.checks_outputs else left
+        )
+        if not sequence.batch or count < 1 or self.phase == Phase.WARM_UP:
+            sequence.start_anchors()
+            return
+        batch = self.status.cells[BATCH] = next(self.model.batches[self.worker])
+        sequence.start_firsts(self.model.sessions.of(self.worker), batch, count)
+        number, step = self.number + 1, sequence.batch.steps[0]
+        first = CallId(self.phase, number, self.worker, step, number == self.opening)
+        self.round = Round(self.responder, sequence, batch, first)
+
+    def close_round(self) -> None:
+        sequence, ending, self.round = self.sequence, self.round, None
+        if ending:
+            ending.find_damage()
+            count = sequence.done if sequence.part == "firsts" else sequence.count
+            self.meter.new_inputs += ending.close(count)
+            if ending.other_shapes:
+                sequence.batch = DrawnBatch(sequence.maker, ending.batch.source)
+
+    def finish(self) -> None:
+        """Leave nothing unchecked. These calls are not measured."""
+        if self.round and self.checks_outputs:
+            phase, self.phase, ended = self.phase, Phase.EXTRA_INFERENCE, self.ended
+            self.sequence.start_last_repeats()
+            with self.meter.unmeasured():
+                while not self.sequence.is_spent:
+                    self.measure(LARGEST_BATCH + 1, sys.maxsize)
+            self.phase, self.ended = phase, ended
+        self.close_round()
+        self.inspect_anchors()
+
+    def inspect_anchors(self) -> None:
+        """An overwritten input may never change an output, so they are looked at now and then."""
+        started = now()
+        for call in self.sequence.anchor_calls():
+            if faults := overwrites(call.step, call.repair()):
+                self.responder.report(
+                    self.call_id(self.number, call.step), faults, call.step.baseline
+                )
+        self.next_inspection = now() + max(INSPECT_EVERY_NS, 200 * (now() - started))
 
     def measure(self, most: int, until: int) -> None:
         cells, record, clock = self.status.cells, self.meter.service.append, now
@@ -62,23 +149,32 @@ class Caller:
                 run()
             except Exception as error:
                 record((end := clock()) - start)
-                inputs = self.sequence.inputs_now(call.step)
-                self.responder.on_error(self.call_id(number, call.step), error_text(error), inputs)
+                self.on_error(number, call, error_text(error))
                 break
             end = clock()
             record(end - start)
-            if differs() and self.responder.is_wrong(
-                self.call_id(number, call.step), call.outputs()
-            ):
-                break
-            if end >= until:
+            if (differs() and self.is_wrong(number, call)) or end >= until:
                 break
         cells[PHASE] = Phase.IDLE
         self.number, self.ended = number, end
 
+    def is_wrong(self, number: int, call: Call) -> bool:
+        if self.round and call.step.is_new:
+            return self.round.on_difference(call, partial(self.call_id, number, call.step))
+        if faults := self.responder.faults_in(call):
+            self.responder.report(self.call_id(number, call.step), faults, call.outputs())
+        return bool(faults)
+
+    def on_error(self, number: int, call: Call, text: str) -> None:
+        call_id = self.call_id(number, call.step)
+        if self.round and call.step.is_new:
+            self.meter.unchecked += not self.round.on_error(call, call_id, text)
+        else:
+            self.meter.unchecked += 1
+            self.responder.on_error(call_id, text)
+
     def reload(self) -> bool:
-        model = self.model
-        self.sequence.release()
+        model, done = self.model, self.sequence.release()
         try:
             self.meter.add_reload(*model.sessions.reload(self.worker))
         except FileReplaced:
@@ -89,8 +185,26 @@ class Caller:
             return False
         if (first := model.failures.first_mismatch) and first.worker == self.worker:
             model.failures.note(reloaded=True)
-        self.bind(self.status.cells[SAMPLE] if self.ended else model.last_baseline_sample)
+        self.bind(done)
         return True
 
     def call_id(self, number: int, step: Step) -> CallId:
-        return CallId(self.phase, number, self.worker, step, opens_session=number == self.opening)
+        previous = self.sequence.previous_step()
+        if self.round:
+            step, previous = self.round.kept(step), previous and self.round.kept(previous)
+        return CallId(self.phase, number, self.worker, step, number == self.opening, previous)
+
+
+def batch_size(model: Model, quota: int) -> int:
+    """How many new inputs a round takes: few enough to be checked soon, in little memory."""
+    plan, own = model.context.plan, model.plan
+    call_ms = model.solo_ms * max(1.0, plan.threads_at_once / cpu_budget())
+    if own.rate:
+        call_ms = max(call_ms, 1000 * own.workers / own.rate)
+    calls = min(ROUND_MS / call_ms, quota, own.reload_every or math.inf)
+    size = max(size_of(step.baseline) for step in model.workload.steps)
+    if not (
+        model.workload.bindable and model.workload.new_inputs and model.workload.new_inputs.slides
+    ):
+        size += 2 * max(size_of(step.inputs) for step in model.workload.steps)
+    return max(1, int(min(calls / CALLS_PER_NEW_INPUT, LARGEST_BATCH, BATCH_BYTES / (size + 1))))

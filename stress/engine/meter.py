@@ -2,7 +2,9 @@
 
 import time
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,6 +12,7 @@ from msgspec.structs import replace
 from stress.schema.histogram import BUCKET_BITS, Histogram
 from stress.schema.messages import Interval
 from stress.system.cpus import waited_for_cpu_ns
+from stress.tensors.types import Array
 
 SHIFT = 23 - BUCKET_BITS  # a float32's exponent and top mantissa bits are its bucket
 CALLS_AT_ONCE = 4096  # whose times are kept one by one. More would make our own memory grow
@@ -20,6 +23,10 @@ class Meter:
         self.service, self.queued = array("q"), array("q")
         self.folded = Histogram(), Histogram()  # earlier times of those two
         self.loads, self.unloads, self.reloads = array("q"), array("q"), array("q")
+        self.shapes = array("b")  # of each call in `service`, where there are several
+        self.by_shape: dict[int, Histogram] = defaultdict(Histogram)
+        self.invalid: Counter[str] = Counter()
+        self.new_inputs = self.pending = 0
         self.failures: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
         self.unchecked = self.turn_waits_ns = 0
@@ -50,16 +57,38 @@ class Meter:
             self.fold(keep=2)  # `leave_out` looks at the last two
 
     def fold(self, keep: int) -> None:
-        for times, total in zip((self.service, self.queued), self.folded, strict=True):
-            if folded := fold(times[: len(times) - keep]):
+        if self.shapes:
+            count = len(self.service) - keep
+            shapes, times = np.array(self.shapes[:count]), np.array(self.service[:count])
+            for shape in np.unique(shapes).tolist():
+                self.by_shape[shape].add(fold(times[shapes == shape]) or Histogram())
+            del self.shapes[:count]
+        for each, total in zip((self.service, self.queued), self.folded, strict=True):
+            if folded := fold(each[: len(each) - keep]):
                 total.add(folded)
-                del times[: folded.count]
+                del each[: folded.count]
 
     def forget_calls(self) -> None:
         """Forget the calls but not their failures, as warm-up must."""
-        for times in (self.service, self.queued, self.loads, self.unloads, self.reloads):
+        for times in (
+            self.service,
+            self.queued,
+            self.shapes,
+            self.loads,
+            self.unloads,
+            self.reloads,
+        ):
             del times[:]
         self.folded, self.unchecked = (Histogram(), Histogram()), 0
+        self.by_shape = defaultdict(Histogram)
+
+    @contextmanager
+    def unmeasured(self) -> Iterator[None]:
+        """The calls made meanwhile leave only their failures."""
+        calls, unchecked = len(self.service), self.unchecked
+        yield
+        del self.service[calls:], self.shapes[calls:]
+        self.unchecked = unchecked
 
     def leave_out(self, suspended_ns: int) -> None:
         """Take a suspension out of the last call, if that is the one that it fell in."""
@@ -68,17 +97,21 @@ class Meter:
                 usual_ns = times[-2] if len(times) > 1 else 1000
                 times[-1] = max(times[-1] - suspended_ns, usual_ns)
 
-    def take(self, empty: Interval, checks_outputs: bool) -> Interval:
-        """Fill an interval in, and start again."""
+    def take(self, empty: Interval, checks_outputs: bool, pending: int) -> Interval:
+        """Fill an interval in, and start again. `pending` outputs have yet to be compared."""
         cpu_ns, waited_ns = self.restart_thread_clocks()
         self.fold(keep=0)
         service, queued = self.folded
+        checked = service.count - self.unchecked - (pending - self.pending)
         interval = replace(
             empty,
             cpu_ns=cpu_ns,
             waited_ns=waited_ns,
             inferences=service.count,
-            checked=service.count - self.unchecked if checks_outputs else 0,
+            checked=checked if checks_outputs else 0,
+            new_inputs=self.new_inputs if checks_outputs else 0,
+            invalid=dict(self.invalid),
+            by_shape=dict(self.by_shape),
             failures=dict(self.failures),
             errors=dict(self.errors),
             service=service if service.count else None,
@@ -90,11 +123,13 @@ class Meter:
         self.forget_calls()
         self.failures.clear()
         self.errors.clear()
+        self.invalid.clear()
+        self.new_inputs, self.pending = 0, pending
         return interval
 
 
-def fold(nanoseconds: "array[int]") -> Histogram | None:
-    if not nanoseconds:
+def fold(nanoseconds: "array[int] | Array") -> Histogram | None:
+    if not len(nanoseconds):
         return None
     times = np.frombuffer(nanoseconds, np.int64)
     buckets = np.maximum(times, 1 << BUCKET_BITS).astype(np.float32).view(np.int32) >> SHIFT

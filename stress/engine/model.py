@@ -1,5 +1,6 @@
 """A model's life cycle: initial, loaded, started, and back."""
 
+import itertools
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,11 +14,12 @@ from stress.schema.errors import InputError
 from stress.schema.facts import Phase
 from stress.schema.messages import Doubted, Failed, Interval, Started
 from stress.schema.plan import Action
-from stress.system.cpus import ALL_CPUS
+from stress.system.cpus import ALL_CPUS, running_on
 from stress.system.limits import CAN_PIN
 from stress.system.memory import release_freed_memory
-from stress.workload.baselines import BaselineTaker, NoBaseline
+from stress.workload.baselines import BaselineTaker, NoBaseline, ThrowawayFaults
 from stress.workload.checker import Checker
+from stress.workload.counting import RepeatedInputs
 from stress.workload.episodes import Workload
 from stress.workload.failures import FailureLog
 from stress.workload.weaknesses import REAL_INPUTS, has_no_finite_value, require_checkable_reference
@@ -34,6 +36,8 @@ TRANSITIONS = {
 class Model:
     workload: Workload
     sessions: Sessions
+    first_calls: ThrowawayFaults
+    repeated_inputs: RepeatedInputs
 
     def __init__(self, context: Context, index: int) -> None:
         self.context, self.index, self.plan = context, index, context.plan.models[index]
@@ -45,6 +49,8 @@ class Model:
             context.folder, self.plan, lambda failure: context.send(Failed(index, failure))
         )
         self.checker: Checker | None = None  # None until it has baselines
+        # Batches are numbered from 1, through all stages, and each worker has its own numbers.
+        self.batches = [itertools.count(n + 1, self.plan.workers) for n in range(self.plan.workers)]
         self.last_baseline_sample, self.solo_ms = 0, 0.0
 
     def advance(self, action: Action) -> None:
@@ -68,9 +74,15 @@ class Model:
         if self.plan.pin and not (CAN_PIN and set(self.plan.pin) <= set(ALL_CPUS)):
             usable = ", ".join(map(str, ALL_CPUS)) if CAN_PIN else "none on this platform"
             raise InputError(f"{self.plan.name}: cannot pin to those CPUs. Usable ones: {usable}.")
-        self.workload = prepare(self.context, self.index, settings, self.statuses[0])
+        with running_on(self.cpus):
+            self.workload, self.first_calls = prepare(
+                self.context, self.index, settings, self.statuses[0]
+            )
         files = ModelFiles(Path(self.plan.path), self.workload.info)
-        self.sessions = Sessions(self.plan, files, settings, self.cpus, self.statuses)
+        self.sessions = Sessions(
+            self.plan, files, settings, self.cpus, self.statuses, self.workload.content
+        )
+        self.repeated_inputs = RepeatedInputs(self.workload)
         release_freed_memory()
         if not plan.measures:
             record_for_hosts(plan, self.workload)
@@ -87,6 +99,8 @@ class Model:
         taker = BaselineTaker(session, self.workload, self.failures, self.statuses[0], on_device)
         with suppress(NoBaseline):
             self.checker = taker.take(self.cpus, plan.checks_outputs, self.doubt)
+            taker.take_throwaways(self.first_calls, self.checker)
+        self.first_calls = ThrowawayFaults([], [])
         session.has_run, self.last_baseline_sample = True, taker.last_sample
         self.failures.count_calls(taker.calls)
         failures, errors = dict(taker.failures), dict(taker.errors)

@@ -3,64 +3,109 @@
 from pathlib import Path
 
 from stress.engine.context import Context
-from stress.engine.throwaway import try_sample, writes_in_place
+from stress.engine.randomness import left_false, noisy_outputs, open_throwaway
+from stress.engine.throwaway import Tryout, writes_in_place
 from stress.graph.hints import hints_for
 from stress.graph.scaling import with_scaling
 from stress.runtime.model_file import ModelFile, read_model
-from stress.runtime.session import Session, throwaway_session
+from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
 from stress.samples.choose import Chooser, Sample
+from stress.samples.new import NewInputs, make_blueprint
 from stress.samples.overrides import unused_names
 from stress.samples.source import SampleSource
 from stress.schema.errors import InputError
 from stress.schema.facts import ModelInfo, Origin, Phase, SampleInfo, varies
 from stress.schema.messages import Chosen, Described, Trying
 from stress.schema.plan import ModelPlan
+from stress.system.limits import cpu_budget
 from stress.system.status import WorkerStatus
 from stress.tensors.differences import digest, names_with_infinity, names_with_nan
 from stress.tensors.quantize import dequantized
 from stress.tensors.types import Values, shapes_of
+from stress.workload.baselines import ThrowawayFaults
+from stress.workload.checker import without
 from stress.workload.episodes import Episode, Step, Workload, distinct
+from stress.workload.shapes import shape_classes
 
 
 def prepare(
     context: Context, index: int, settings: SessionSettings, status: WorkerStatus
-) -> Workload:
-    model = context.plan.models[index]
+) -> tuple[Workload, ThrowawayFaults]:
+    model, plan = context.plan.models[index], context.plan
     with status.showing(Phase.LOADING):
         file = read_model(Path(model.path))
-        session, on_cpu = throwaway_session(model, settings.provider, file.graph, file.size)
+        random_nodes = file.graph.random_nodes(
+            () if model.inputs else left_false(model, file.graph)
+        )
+        content, throwaway = open_throwaway(
+            model, settings, file, bool(random_nodes) and plan.checks_outputs
+        )
+    session, tryout = throwaway.session, Tryout(throwaway.session, status, plan.timeout_s / 2)
 
     def run(origin: Origin, values: Values) -> Values:
         context.send(Trying(index, origin))
-        with status.showing(Phase.CHOOSING_SAMPLES):
-            return try_sample(session, values, context.plan.timeout_s / 2)
+        return tryout.run(origin, values)
 
     try:
         info = model_info(model, file, session)
         context.send(Described(index, info))
-        source = SampleSource(model, info, context.plan.seed)
+        source = SampleSource(model, info, plan.seed)
         unused = unused_names(model, info.inputs, source.given[0] if source.given else ())
         if misnamed := sorted(unused.keys() - set(model.shared_names)):
             raise InputError(unused[misnamed[0]])
         hints = {spec.name: hints_for(file.graph, spec.name) for spec in info.inputs}
-        samples = Chooser(source, hints, run, settings.on_device).choose()
+        cpu_share = min(1.0, (settings.intra_threads or cpu_budget()) / cpu_budget())
+        chooser = Chooser(source, hints, run, settings.on_device, cpu_share)
+        samples = chooser.choose()
         references = references_for(source, samples)
     except InputError as error:
         raise type(error)(f"{model.name}: {error}") from None
-    with status.showing(Phase.CHOOSING_SAMPLES):
-        bindable = not settings.on_device and writes_in_place(session, samples)
+    noisy = frozenset[str]()
+    is_users = model.references and not (model.saved_inputs or model.saved_tolerance)
+    if content and (is_users or (plan.save_samples and plan.measures)):
+        noisy = noisy_outputs(model, settings, file, samples, status)
+    kept = [without(reference, noisy) for reference in references] if is_users else references
     episodes = [
-        episode_of(model, number, sample, reference, on_cpu)
-        for number, (sample, reference) in enumerate(zip(samples, references, strict=True))
+        episode_of(model, number, sample, reference, throwaway.on_cpu)
+        for number, (sample, reference) in enumerate(zip(samples, kept, strict=True))
     ]
-    random_outputs = file.graph.random_tensors() & set(session.output_names)
-    workload = Workload(info, source, episodes, distinct(episodes), random_outputs, bindable)
+    if content:  # what had no replacement is still random
+        random_nodes = [node for node in random_nodes if node.op == "Sampling"]
+    random_outputs = file.graph.made_from(random_nodes) & set(session.output_names)
+    with status.showing(Phase.CHOOSING_SAMPLES):
+        may_bind = not (settings.on_device or content or random_outputs)
+        bindable = may_bind and writes_in_place(session, samples)
     origins = tuple(sample.origin for sample in samples)
-    context.send(Chosen(index, summarize(workload, samples[0].outputs), origins, unused))
+    blueprint = make_blueprint(source, origins, hints, chooser.first_guess)
+    inputs = [sample.inputs for sample in samples]
+    new_inputs = NewInputs(blueprint, source, inputs.__getitem__) if blueprint else None
+    ranges = (
+        new_inputs.blueprint.model.dim_ranges if new_inputs and new_inputs.blueprint.model else {}
+    )
+    workload = Workload(
+        info,
+        source,
+        episodes,
+        distinct(episodes),
+        random_outputs,
+        bindable,
+        new_inputs,
+        shape_classes(inputs, info.inputs, ranges),
+        content,
+        noisy,
+        dropped_references=sum(map(len, kept)) < sum(map(len, references)),
+    )
+    context.send(Chosen(index, summarize(workload, samples[0].outputs), origins, unused, blueprint))
+    faults = ThrowawayFaults(tryout.errors, [])
+    if plan.checks_outputs and plan.measures and not random_outputs:
+        anchors = {
+            s.origin: (e.steps[0], s.outputs) for s, e in zip(samples, episodes, strict=True)
+        }
+        faults = tryout.faults(anchors, throwaway.gives_the_same_bits)
     with status.showing(Phase.CLEAN_UP):
         session.close()
-    return workload
+    return workload, faults
 
 
 def episode_of(
@@ -127,5 +172,8 @@ def summarize(workload: Workload, outputs: Values) -> SampleInfo:
         unreferenced=tuple(name for name in outputs if not any(name in r for r in references)),
         recipes=tuple(dict.fromkeys(origin.recipe for origin in origins))[:16],
         output_shapes=shapes_of(outputs),
+        distinct=len(workload.rotated),
+        has_new_inputs=workload.new_inputs is not None,
+        shape_labels=workload.shape_classes.labels if workload.shape_classes else (),
         sha256=digest(step.inputs for step in workload.steps),
     )

@@ -10,7 +10,7 @@ from stress.storage.baselines import save_baselines
 from stress.storage.recordings import save_samples
 from stress.tensors.differences import digest
 from stress.tensors.types import Values
-from stress.workload.checker import Checker
+from stress.workload.checker import Checker, without
 from stress.workload.episodes import Workload
 from stress.workload.weaknesses import weaknesses
 
@@ -20,7 +20,7 @@ def record_for_hosts(plan: Plan, workload: Workload) -> None:
         inputs = [step.inputs for step in workload.steps]
         save_samples(
             Path(plan.save_samples, workload.source.model.folder_name),
-            inputs if plan.checks_outputs else workload.source.given,
+            inputs,
             [step.reference for step in workload.steps],
         )
 
@@ -29,7 +29,8 @@ def record_baselines(plan: Plan, run_folder: Path | None, checker: Checker) -> N
     name, baselines = checker.model.folder_name, checked_baselines(plan, checker)
     if plan.save_samples:
         inputs = [step.inputs for step in checker.workload.steps]
-        save_samples(Path(plan.save_samples, name), inputs, baselines)
+        steady = [without(baseline, checker.workload.noisy_outputs) for baseline in baselines]
+        save_samples(Path(plan.save_samples, name), inputs, steady)
     if run_folder:
         save_baselines(run_folder / "baselines" / name, baselines)
 
@@ -46,8 +47,9 @@ def session_info(
         deterministic=checker.model.deterministic,
         load_ms=sessions.load_ms,
         solo_ms=median(solo_ms),
+        fixed_noise=checker.workload.content is not None,
         uneven=max(solo_ms) > 1.5 * min(solo_ms) + 0.02,
-        preallocated=checks and checker.workload.bindable and not checker.excused,
+        preallocated=checker.workload.bindable and not checker.excused,
         excused=tuple(sorted(checker.excused)),
         weaknesses=tuple(weaknesses(checker)) if checks else (),
         baseline_sha256=digest(checked_baselines(plan, checker)) if checks else "",

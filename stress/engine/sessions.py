@@ -1,13 +1,14 @@
 """A model's sessions: one that its workers share, or one for each."""
 
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from time import perf_counter_ns as now
 
 from stress.runtime.model_file import ModelFiles
-from stress.runtime.session import Session, open_or_refuse
+from stress.runtime.session import Session, open_or_refuse, throwaway_session
 from stress.runtime.settings import SessionSettings
 from stress.schema.errors import accessing
 from stress.schema.facts import Phase
@@ -15,6 +16,8 @@ from stress.schema.plan import ModelPlan
 from stress.system.cpus import running_on
 from stress.system.memory import release_freed_memory
 from stress.system.status import WorkerStatus
+from stress.tensors.types import Values, copy_of
+from stress.workload.failures import CallId
 
 
 class Sessions:
@@ -25,10 +28,13 @@ class Sessions:
         settings: SessionSettings,
         cpus: tuple[int, ...],
         statuses: list[WorkerStatus],
+        with_fixed_noise: bytes | None,
     ) -> None:
         self.model, self.settings, self.cpus, self.statuses = model, settings, cpus, statuses
         self.files = files
-        self.content: bytes | None = None
+        self.with_fixed_noise = self.content = with_fixed_noise
+        self.plain: Session | None = None
+        self.plain_lock = threading.Lock()
         self.open: list[Session | None] = []
         self.load_ms = 0.0
 
@@ -43,19 +49,19 @@ class Sessions:
     def load(self) -> None:
         must_be_apart = self.model.reload_every or not self.settings.allows_concurrent_runs
         apart = self.model.sessions == "own" or (self.model.sessions is None and must_be_apart)
-        if self.model.reload_from == "memory":
+        if self.model.reload_from == "memory" and not self.content:
             with accessing(self.model.path):
                 self.content = Path(self.model.path).read_bytes()
         for _ in range(self.model.workers if apart else 1):
             started = time.perf_counter()
             with self.loading(0):
-                self.open.append(open_or_refuse(self.model, self.settings))
+                self.open.append(open_or_refuse(self.model, self.settings, self.with_fixed_noise))
             self.load_ms = 1000 * (time.perf_counter() - started)
 
     def unload(self) -> None:
         with self.statuses[0].showing(Phase.CLEAN_UP):
             self.open.clear()
-            self.content = None
+            self.content, self.plain = self.with_fixed_noise, None
             release_freed_memory()
 
     def reload(self, worker: int) -> tuple[int, int]:
@@ -68,6 +74,21 @@ class Sessions:
         started = now()
         self.open[worker] = self.fresh(worker, self.settings)
         return unload_ns, now() - started
+
+    def second_opinion(self, call: CallId) -> Values | None:
+        """What a plain CPU session makes of a new input; None if it rejects it."""
+        with self.loading(call.worker) if not self.plain else nullcontext(), self.plain_lock:
+            self.plain = (
+                self.plain
+                or throwaway_session(
+                    self.model, self.settings, self.with_fixed_noise, self.files.info.size
+                ).session
+            )
+        with self.statuses[call.worker].showing(Phase.TRIAGE, call.number, call.step.sample):
+            try:
+                return self.plain.run(copy_of(call.step.inputs))
+            except Exception:
+                return None
 
     def fresh(self, worker: int, settings: SessionSettings) -> Session:
         with self.loading(worker):

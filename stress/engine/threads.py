@@ -8,6 +8,7 @@ from time import perf_counter_ns as now
 
 from stress.engine.context import Context
 from stress.engine.model import Model
+from stress.engine.triage import look_on_this_thread
 from stress.engine.turns import SHORT_CALL_MS, THREADS_PER_CPU, Turns
 from stress.engine.worker import ModelWorker
 from stress.engine.worker_thread import WorkerThread
@@ -58,7 +59,7 @@ def run_workers(models: list[Model], context: Context) -> None:
     else:
         by_thread = [[worker] for workers in by_model for worker in workers]
     start, finish = (Meeting(len(by_thread), context, finished) for finished in (False, True))
-    suspensions = Suspensions()
+    suspensions, one_at_a_time = Suspensions(), threading.Lock()
     outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
 
     quick = [workers for workers in by_thread if has_short_calls(workers)]
@@ -76,6 +77,9 @@ def run_workers(models: list[Model], context: Context) -> None:
                 thread.run(
                     [worker for worker in workers if worker.prepare_to_run_on()], finished_at
                 )
+            with one_at_a_time:
+                for worker in workers:
+                    look_on_this_thread(worker.model, worker.number)
         except BaseException as problem:  # it must not end as a pass
             outcomes.put(problem)
         else:

@@ -23,9 +23,9 @@ class ModelWorker:
         assert model.checker
         self.model, self.number, self.context = model, number, model.context
         plan = model.context.plan
-        self.caller = Caller(model, number)
         is_counted = plan.count is not None and not (plan.replay and model.index > 0)
         self.quota = plan.share(model.plan.workers, number) if is_counted else NEVER
+        self.caller = Caller(model, number, self.quota)
         self.duration_ns = int(plan.duration_s * 1e9) if plan.duration_s else NEVER
         self.report_ns = int(max(0.25, plan.threads_at_once / 256) * 1e9)
         has_values = model.checker.checked_part(model.workload.steps[0].baseline)
@@ -48,14 +48,15 @@ class ModelWorker:
             caller.call(min(CALLS_AT_ONCE, calls - caller.number), now() + LOOK_UP_NS)
             caller.meter.forget_calls()
         self.model.failures.count_calls(caller.number)
-        caller.begin_phase(Phase.INFERENCE)
+        caller.end_warm_up()
 
     def prepare_to_run_on(self) -> bool:
         """Go on as before, unmeasured, until told to stop. Returns whether it can."""
         if self.state != "done":
             return False
         self.state, self.is_extra, self.caller.phase = "running", True, Phase.EXTRA_INFERENCE
-        self.quota = self.duration_ns = NEVER
+        self.quota = self.caller.quota = self.duration_ns = NEVER
+        self.caller.start_round()
         self.queue = self.new_queue()
         return True
 
@@ -81,6 +82,9 @@ class ModelWorker:
         timed_out = elapsed >= self.duration_ns and (caller.number or self.queue)
         if responder.gave_up or caller.number >= self.quota or timed_out or self.is_told_to_stop:
             self.state = "gave up" if responder.gave_up else "done"
+            if not responder.gave_up:
+                clock.stop()
+                caller.finish()
             self.report()
             return 0
         if elapsed - self.reported_ns >= self.report_ns:
@@ -133,7 +137,7 @@ class ModelWorker:
                 interval, dropped=queue.dropped, late=late, backlog=len(queue.waiting)
             )
             queue.dropped = queue.late = 0
-        interval = self.caller.meter.take(interval, self.checks_outputs)
+        interval = self.caller.meter.take(interval, self.checks_outputs, self.caller.pending)
         self.model.failures.count_calls(interval.inferences)
         self.context.send(interval)
         self.next_sign_of_life = now() + 2 * self.report_ns

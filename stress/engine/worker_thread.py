@@ -10,6 +10,8 @@ from stress.system.cpus import ALL_CPUS, CpuRotation, move_to, stop_preempting
 from stress.system.limits import CAN_PIN
 from stress.system.suspensions import Suspensions
 
+SHORT_STAY_S, LONG_STAY_S = 0.25, 1.0  # on one CPU, before a visit to the next
+
 
 class WorkerThread:
     def __init__(
@@ -27,7 +29,10 @@ class WorkerThread:
             stop_preempting()
         self.rotation = None
         if CAN_PIN and len(cpus) > 1 and not turns:  # turns fall on every CPU by themselves
-            self.rotation = CpuRotation(cpus, number, plan.duration_s, first.quota)
+            # A move can delay a request, or meet a thread of the session's own pool.
+            is_cheap = not is_paced and model.sessions.settings.intra_threads == 1
+            stay_s = SHORT_STAY_S if is_cheap else LONG_STAY_S
+            self.rotation = CpuRotation(cpus, number, stay_s, plan.duration_s, first.quota)
 
     def run(self, workers: list[ModelWorker], start: int) -> None:
         rotation, turns, suspensions = self.rotation, self.turns, self.suspensions

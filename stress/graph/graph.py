@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from stress.schema.facts import Dim
@@ -12,6 +12,14 @@ RANDOM_OPERATORS = {"Bernoulli", "Multinomial", "Sampling"} | {
     f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
 }
 KEEPS_SHAPE = {"Cast", "CastLike", "Identity", "DequantizeLinear", "QuantizeLinear"}
+READS_ONLY_SHAPE = {"Shape", "Size", "EyeLike"}
+# From this input on, an operator's values decide the shape of its output.
+SETS_SHAPE = dict.fromkeys(
+    ("NonZero", "Unique", "NonMaxSuppression", "Range", "ConstantOfShape"), 0
+)
+SETS_SHAPE |= dict.fromkeys(("If", "Loop", "LoopCondition", "Sampling"), 0)
+SETS_SHAPE |= dict.fromkeys(("Compress", "Reshape", "Expand", "Tile", "Slice", "TopK", "Pad"), 1)
+SETS_SHAPE |= dict.fromkeys(("Resize", "Split", "OneHot", "Squeeze", "Unsqueeze"), 1)
 SMALL_CONSTANT = 64
 MAX_FUNCTION_DEPTH = 8
 
@@ -135,20 +143,27 @@ class Graph:
                     seen.update(fresh)
                     pending += fresh
 
-    def random_nodes(self) -> list[Node]:
+    def random_nodes(self, false_inputs: Collection[str] = ()) -> list[Node]:
+        def may_be_true(name: str) -> bool:
+            is_false = any(source in false_inputs for source in self._sources(name))
+            return bool(name) and not is_false and all(self.small_constant(name))
+
         return [
             node
             for node in self.nodes
-            if node.op in RANDOM_OPERATORS
-            or (node.op == "Dropout" and node.input(2) and self._may_be_true(node.input(2)))
+            if node.op in RANDOM_OPERATORS or (node.op == "Dropout" and may_be_true(node.input(2)))
         ]
 
-    def _may_be_true(self, name: str) -> bool:
-        return all(self.small_constant(name))
+    def made_from(self, nodes: list[Node]) -> set[str]:
+        """The tensors that depend on these nodes' values, and not only on their shapes."""
+        sources = [name for node in nodes for name in node.outputs]
 
-    def random_tensors(self) -> set[str]:
-        sources = [name for node in self.random_nodes() for name in node.outputs]
-        uses = self.follow(sources, lambda node, position: True)
+        def reads_values(node: Node, position: int) -> bool:
+            return node.op not in READS_ONLY_SHAPE and (node.op, position) != ("CastLike", 1)
+
+        uses = [use for use in self.follow(sources, reads_values) if reads_values(*use)]
+        if any(position >= SETS_SHAPE.get(node.op, math.inf) for node, position in uses):
+            uses = list(self.follow(sources, lambda node, position: True))
         return {*sources, *(name for node, _ in uses for name in node.outputs)}
 
     def external_files(self) -> tuple[str, ...]:

@@ -44,6 +44,7 @@ class Hints(NamedTuple):
     is_divisor: bool
     is_size: bool
     is_target_shape: bool
+    turns_dropout_on: bool
     masks: bool
     is_signal: bool
     is_time_major: bool
@@ -83,6 +84,7 @@ def hints_for(graph: Graph, name: str) -> Hints:
         is_divisor=bool(roles & {("Div", 1), ("Mod", 1)}),
         is_size=bool(roles & SIZES),
         is_target_shape=("Reshape", 1) in roles,
+        turns_dropout_on=("Dropout", 2) in roles,
         masks=any(op in MASKING for op, _ in roles),
         is_signal=bool(roles & {("Conv", 0), ("STFT", 0), ("DFT", 0), ("ReduceMean", 0)}),
         is_time_major=any(

@@ -151,6 +151,10 @@ def model_plan(draft: Draft, common: Settings, checks_outputs: bool) -> ModelPla
     own = {
         n for layer in (draft.plan_own, draft.flags) for key in BY_NAME for n in layer.get(key, ())
     }
+    dims = settings.get("dims", {})
+    ranges = {name: (each[0], each[-1]) for name, each in dims.items() if isinstance(each, range)}
+    # The largest size comes first, since the smallest can hide what an input is for.
+    settings |= {"dim_ranges": ranges, "dims": dims | {n: ends[::-1] for n, ends in ranges.items()}}
     sizes = (*settings.get("shapes", {}).values(), *settings.get("dims", {}).values())
     if any(len(each) > values.MAX_SHAPES for each in sizes):
         raise InputError(f"{draft.name}: over the limit of {values.MAX_SHAPES} shapes. Give fewer.")

@@ -48,7 +48,7 @@ Flag = tuple[Option, str]  # an option, and its value as typed
 def added(before: Any, value: Any) -> Any:
     if isinstance(before, dict):
         return before | {key: added(before.get(key), item) for key, item in value.items()}
-    return before + value if isinstance(before, list) else value
+    return before + value if isinstance(before, list) and isinstance(value, list) else value
 
 
 def whole(least: int, most: int = 10**15) -> Callable[[str], int]:
@@ -79,8 +79,8 @@ GROUPS = {
                ".bin, .npy, .npz, .pb, .json or a folder of samples"),
         Option("--shape", "NAME=1x3x64x64", "shapes", values.shapes,
                "an input's shape; repeat it to rotate several"),
-        Option("--dim", "NAME=N[,N...]", "dims", values.dims,
-               "the size of a named dimension"),
+        Option("--dim", "NAME=N[,N]|LOW..HIGH", "dims", values.dims,
+               "a named dimension's size, sizes or range"),
         Option("--batch", "N", "batch", whole(1),
                "the size of the batch dimension (default 1)"),
         Option("--range", "NAME=LOW:HIGH", "ranges", values.value_range,
@@ -88,9 +88,11 @@ GROUPS = {
         Option("--constant", "NAME=VALUE", "constants", values.setting,
                "hold an input at a value, or a list of values"),
         Option("--samples", "N", "samples", whole(2, 100_000),
-               "random samples to rotate (default 5)"),
+               "generated samples that stay all through (default 5)"),
         Option("--seed", "N", "seed", whole(0),
                "for the random samples (default 1)"),
+        Option("--no-new-inputs", "", "new_inputs", switch,
+               "run only those samples, again and again"),
         Option("--no-twin", "", "twin", switch,
                "do not add an altered twin to a lone input file"),
         Option("--quantize", "auto|SCALE[:ZERO]", "quantize", values.scaling,
@@ -104,7 +106,7 @@ GROUPS = {
     ],
     "checks": [
         Option("-p --compare", "0|1", "compare", switch,
-               "0: fresh inputs each time, and no output checks"),
+               "0: a new input each time, checked only for NaN"),
         Option("--atol", "X", "atol", parse_number,
                "absolute tolerance between runs (default: bit for bit)"),
         Option("--rtol", "X", "rtol", parse_number,

@@ -108,8 +108,8 @@ def failed_model(bundle: Bundle, then: ModelPlan, folder: Path, given: str | Non
 def companion(then: ModelPlan, path: str, failed: ModelPlan) -> ModelPlan:
     """A model that only has to work as it did. Its own findings are not what is asked."""
     has_files = all(os.path.exists(file.path) for file in then.inputs)
-    keys = ["shapes", "dims", "ranges", "constants", "shared_names", "batch", "quantize"]
-    keys += ["rate", "arrivals", "burst", "queue_size"]
+    keys = ["shapes", "dims", "dim_ranges", "ranges", "constants", "shared_names", "batch"]
+    keys += ["quantize", "new_inputs", "rate", "arrivals", "burst", "queue_size"]
     return replace(
         harmless(then, path),
         inputs=then.inputs if has_files else (),
@@ -168,5 +168,12 @@ def holds_here(bundle: Bundle) -> bool:
         return True
     same_cpu = describe_machine().cpu == bundle.environment.cpu
     same_runtime = installed_version() == bundle.environment.versions.get("onnxruntime")
-    trusted = bundle.cause not in ("core", "nondeterministic")
+    # With these, the side that was taken for right may be the wrong one.
+    trusted = bundle.cause not in (
+        "core",
+        "nondeterministic",
+        "first-run",
+        "threads",
+        "unset-memory",
+    )
     return bundle.failure.kind == "mismatch" and trusted and same_cpu and same_runtime

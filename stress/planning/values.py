@@ -86,8 +86,13 @@ def shapes(text: str) -> dict[str, list[Shape]]:
     return {name: [shape(part.strip()) for part in several[: MAX_SHAPES + 1]]}
 
 
-def dims(text: str) -> dict[str, list[int]]:
-    name, value = assignment(text, "NAME=N")
+def dims(text: str) -> dict[str, list[int] | range]:
+    name, value = assignment(text, "NAME=N or NAME=LOW..HIGH")
+    if ".." in value:
+        low, high = (parse_whole(end, 0) for end in value.split("..", 1))
+        if low > high:
+            raise ValueError("expected NAME=LOW..HIGH, with LOW no larger than HIGH")
+        return {name: range(low, high + 1) if low < high else [low]}
     return {name: [parse_whole(part, 0) for part in value.split(",")]}
 
 

@@ -82,7 +82,6 @@ def not_checked(report: Report, model: ModelReport, kind: str) -> str | None:
     )
     reasons = {
         "mismatch": None if model.checked else "output values were not compared",
-        "nonfinite": None if report.plan.checks_outputs else "outputs were not checked",
         "reference": None
         if model.checked and model.samples and model.samples.references
         else "no reference was compared",

@@ -76,6 +76,8 @@ def model_rows(model: ModelReport) -> Iterator[list[str | Text]]:
     name = model.label if model.state == "done" else f"{model.label} ({model.state})"
     counts = [text(count, "" if count == "0" else "bold red") for count in (errors, mismatches)]
     yield [name, *speeds, *counts]
+    for label, *cells in words.shape_figures(model):
+        yield [f"  {label}", *cells]
     for number, worker in enumerate(model.workers if len(model.workers) > 1 else ()):
         times = words.latencies(worker.latency_ms, model.disturbed)
         cells = [f"  worker {number}", f"{worker.inferences:,}", figure(worker.throughput_per_s)]
@@ -136,6 +138,7 @@ def progress_line(snapshot: Snapshot) -> str:
     parts += (words.requirement(result) for result in worst_first[:MODELS_IN_A_LINE])
     totals = {
         "inference": sum(model.inferences for model in report.models),
+        "different input": sum(model.distinct_inputs for model in report.combined or report.models),
         "error": sum(model.errors for model in report.models),
         "mismatch": sum(model.mismatches for model in report.models),
     }

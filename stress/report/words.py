@@ -29,6 +29,21 @@ def latencies(latency: Latency, disturbed: bool) -> list[str]:
     return [show_ms(ms) + "*" * disturbed if ms else "-" for ms in times]
 
 
+def shape_figures(model: ModelReport) -> list[list[str]]:
+    """A row for each shape, in the columns of `figures`."""
+    return [
+        [
+            shape.label,
+            f"{shape.inferences:,}",
+            "",
+            *latencies(shape.latency_ms, model.disturbed),
+            "",
+            "",
+        ]
+        for shape in model.shapes
+    ]
+
+
 def requirement(result: RequirementResult) -> str:
     model = "@".join(filter(None, [result.model, result.host]))
     return f"{model} {result.requirement} {result.state} ({result.shown})"
@@ -142,14 +157,17 @@ def within(tolerance: Tolerance) -> str:
 
 def checking(plan: Plan, wanted: ModelPlan, model: ModelReport) -> str:
     if not plan.checks_outputs:
-        return "not checked: fresh inputs for every inference"
+        return "values not checked; only errors and NaN are looked for"
     if not model.samples:
         return ""
     text = counted(model.samples.count, "sample")
     if model.samples.twins:
         text += f" (with {counted(model.samples.twins, 'altered twin')})"
-    elif model.samples.count == 1:
+    elif model.samples.count == 1 and not model.samples.has_new_inputs:
         text += " (too few to show a stale inner buffer)"
+    if model.samples.has_new_inputs:
+        new = model.distinct_inputs - model.samples.distinct
+        text += f" and {counted(new, 'new input')}" if model.distinct_inputs else " and new inputs"
     text += f", {within(wanted.run_tolerance)}" if wanted.run_tolerance else ", bit for bit"
     if model.samples.references:
         source = "CPU reference" if wanted.cpu_reference else "reference"
@@ -158,6 +176,8 @@ def checking(plan: Plan, wanted: ModelPlan, model: ModelReport) -> str:
         if left_out := model.samples.unreferenced:
             text += f" (none for {', '.join(left_out)})"
         text += ", exactly" if exact else f", {within(wanted.reference_tolerance())}"
+    if model.session and model.session.fixed_noise:
+        text += "; fixed noise in the place of its random operators"
     if model.session and model.session.excused:
         text += f"; random, so only type, rank and finiteness: {', '.join(model.session.excused)}"
     return text

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stress.graph.graph import Graph
+from stress.graph.noise import with_fixed_noise
 from stress.graph.proto import parse_model, read_model_file
 from stress.runtime.ort_format import is_ort_format, parse_ort_model
 from stress.schema.errors import InputError, accessing
@@ -29,6 +30,11 @@ def read_model(path: Path) -> ModelFile:
             raise InputError(f"{path}: its weights are not in {file}. Put that file beside it.")
     size = len(data) + sum(file.stat().st_size for file in weights)
     return ModelFile(graph, sha256_of(weights, data), size)
+
+
+def without_randomness(path: Path) -> bytes | None:
+    data = read_model_file(path)
+    return None if is_ort_format(data) else with_fixed_noise(parse_model(data, path))
 
 
 def sha256_of(files: Iterable[Path], before: bytes = b"") -> str:

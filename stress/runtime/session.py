@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from stress.graph.graph import Graph
+from stress.graph.noise import OFFSET, TABLE_SIZE
 from stress.runtime.ort import error_text, ort
 from stress.runtime.providers import CPU, attach
 from stress.runtime.settings import LOG_NOTHING, SessionSettings, session_options
@@ -18,7 +20,7 @@ from stress.schema.errors import InputError
 from stress.schema.facts import TensorSpec
 from stress.schema.plan import ModelPlan
 from stress.schema.units import GB
-from stress.system.limits import cpu_budget
+from stress.tensors.differences import digest
 from stress.tensors.types import ELEMENT_TYPES, Value, Values, dtype_name
 
 
@@ -38,6 +40,7 @@ class Session:
         if not settings.verbose:  # failures are reported as findings; the log need not repeat them
             self.run_options.log_severity_level = LOG_NOTHING
         self.input_names = {meta.name for meta in self.session.get_inputs()}
+        self.has_fixed_noise = OFFSET in self.input_names
         self.output_names = [meta.name for meta in self.session.get_outputs()]
         self.returns_foreign_types = any(
             not ELEMENT_TYPES[DTYPES.get(element_of(meta.type), "bool")].in_numpy
@@ -69,11 +72,15 @@ class Session:
         return dict(nodes)
 
     def signature(self, graph: Graph) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
-        inputs = tuple(spec_of(meta, graph) for meta in self.session.get_inputs())
+        inputs = tuple(
+            spec_of(meta, graph) for meta in self.session.get_inputs() if meta.name != OFFSET
+        )
         return inputs, tuple(spec_of(meta, graph) for meta in self.session.get_outputs())
 
     def runner(self, inputs: Values) -> Callable[[], list[Value]]:
         """A call that takes any type and returns new outputs, copied back from any device."""
+        if self.has_fixed_noise:
+            inputs = inputs | {OFFSET: np.array([int(digest([inputs]), 16) % TABLE_SIZE], np.int64)}
         if not self.returns_foreign_types:
             feed = {n: ort_value(v) if is_foreign(v) else v for n, v in inputs.items()}
             return partial(self.native.run, self.output_names, feed, self.run_options)
@@ -125,9 +132,11 @@ class Session:
         return partial(self.native.run_with_iobinding, binding._iobinding, self.run_options)
 
 
-def open_or_refuse(model: ModelPlan, settings: SessionSettings, ir_version: int = 0) -> Session:
+def open_or_refuse(
+    model: ModelPlan, settings: SessionSettings, content: bytes | None = None, ir_version: int = 0
+) -> Session:
     try:
-        return Session(model, settings)
+        return Session(model, settings, content)
     except InputError as error:
         raise InputError(f"{model.path}: {error}") from None
     except Exception as error:
@@ -146,22 +155,36 @@ def open_or_refuse(model: ModelPlan, settings: SessionSettings, ir_version: int 
     )
 
 
-def throwaway_session(
-    model: ModelPlan, provider: str, graph: Graph, size: int
-) -> tuple[Session, bool]:
-    """A session to try samples on, and whether it is on the CPU.
+class Throwaway(NamedTuple):
+    session: Session
+    on_cpu: bool
+    gives_the_same_bits: bool  # as the session under test
 
-    Devices hide bad indices, so the provider is used only if the CPU cannot load the model.
+
+def throwaway_session(
+    model: ModelPlan,
+    settings: SessionSettings,
+    content: bytes | None,
+    size: int,
+    ir_version: int = 0,
+) -> Throwaway:
+    """A plain CPU session, since devices hide bad indices.
+
+    The provider is used only if the CPU cannot load the model.
     """
-    plain = replace(model, provider_options={}, session_config={})
+    plain = model
+    if settings.on_device or model.cpu_reference:
+        plain = replace(model, provider_options={}, session_config={})
     if size > GB and not model.cpu_reference:  # then the weights are mapped and not copied
         plain = replace(
             plain, optimization="none", session_config={"session.disable_prepacking": "1"}
         )
-    settings = SessionSettings(CPU, cpu_budget(), spin=False, throwaway=True)
+    own = SessionSettings(CPU, settings.intra_threads, spin=False, throwaway=True)
     try:
-        return open_or_refuse(plain, settings, graph.ir_version), True
+        session = open_or_refuse(plain, own, content, ir_version)
+        return Throwaway(session, True, plain == model and not settings.on_device)
     except InputError:
-        if provider == CPU or model.cpu_reference:
+        if not settings.on_device or model.cpu_reference:
             raise
-    return open_or_refuse(model, settings._replace(provider=provider), graph.ir_version), False
+    session = open_or_refuse(model, own._replace(provider=settings.provider), content, ir_version)
+    return Throwaway(session, False, False)

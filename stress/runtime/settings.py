@@ -21,6 +21,7 @@ class SessionSettings(NamedTuple):
     shared_arena: bool = False
     verbose: int = 0
     throwaway: bool = False
+    reuses_memory: bool = True
 
     @property
     def on_device(self) -> bool:
@@ -56,8 +57,10 @@ def session_options(model: ModelPlan, settings: SessionSettings, from_memory: bo
     if from_memory:
         folder = str(Path(model.path).parent)
         config["session.model_external_initializers_file_folder_path"] = folder
-    if settings.provider == "DmlExecutionProvider":
-        options.enable_mem_pattern = False
+    options.enable_cpu_mem_arena = settings.reuses_memory
+    options.enable_mem_pattern = (
+        settings.reuses_memory and settings.provider != "DmlExecutionProvider"
+    )
     for key, value in (config | model.session_config).items():
         options.add_session_config_entry(key, value)
     for library in model.custom_ops:

@@ -27,7 +27,7 @@ SAMPLE_BUDGET_S = 3.0
 SAMPLES, FEWER_SAMPLES = 5, 3
 # Not the run's own tolerance, which must not change the samples that it is applied to.
 CLEARLY = Tolerance(atol=1e-4, rtol=1e-2)
-COPIES = 4  # of each sample while it is prepared: inputs, throwaway outputs, baseline and a repeat
+COPIES = 4  # of each sample's inputs and outputs, while it is prepared and repeated
 
 
 class Rejected(Exception):
@@ -47,10 +47,14 @@ class Chooser:
         hints: dict[str, Hints],
         run: Callable[[Origin, Values], Values],
         on_device: bool,
+        cpu_share: float,
     ) -> None:
         self.source, self.model, self.hints, self.run = source, source.model, hints, run
         self.twins = 2 if on_device else 1
         self.slowest_s = 0.0
+        # How many samples a slow model gets must not depend on how many threads it has.
+        self.budget_s = SAMPLE_BUDGET_S / cpu_share
+        self.first_guess: Guess | None = None
 
     def choose(self) -> list[Sample]:
         if self.source.given:
@@ -58,13 +62,14 @@ class Chooser:
         return [sample for specs in self.source.variants for sample in self.generated(specs)]
 
     def generated(self, specs: Specs) -> list[Sample]:
-        _, samples = self.search(specs, None)
+        guess, samples = self.search(specs, None)
+        self.first_guess = self.first_guess or guess
         recipe = samples[0].origin.recipe
         size = size_of(samples[0].inputs) + size_of(samples[0].outputs)
         wanted = SAMPLES if size < MB else FEWER_SAMPLES
         if self.model.workers > 1:  # so that each worker can have samples of its own
             wanted = max(wanted, min(FEWER_SAMPLES * self.model.workers, 64 * MB // (size + 1)))
-        affordable = max(2, int(SAMPLE_BUDGET_S / (self.slowest_s + 1e-9)))
+        affordable = max(2, int(self.budget_s / (self.slowest_s + 1e-9)))
         count = self.model.samples or (
             wanted if wanted <= affordable else min(affordable, FEWER_SAMPLES)
         )

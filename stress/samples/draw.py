@@ -44,7 +44,7 @@ def draw_tensor(fill: Fill, dtype: str, rng: np.random.Generator) -> Any:
         if isinstance(fill.low, float):
             return rng.uniform(fill.low, fill.high, shape)
         return rng.integers(int(fill.low), int(fill.high), shape, endpoint=True)
-    # Picking from a table is three times as fast as drawing, which --compare 0 does all the time.
+    # Picking from a table is three times as fast as drawing, which new inputs do all the time.
     size = math.prod(shape)
     picks = rng.bit_generator.random_raw(size // 4 + 1).view(np.uint16)[:size]  # type: ignore[union-attr, unused-ignore]
     return normal_table(is_float(dtype)).take(picks, mode="wrap").reshape(shape)

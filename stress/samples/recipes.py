@@ -63,6 +63,8 @@ class RecipeBuilder:
             return Fill(name, (), "normal", values=keys, reason="map")
         if spec.dtype == "string" or hints.vocabulary:
             return Fill(name, shape, "choice", values=hints.vocabulary or WORDS, reason="words")
+        if hints.turns_dropout_on:
+            return constant(name, shape, 0, "training mode")
         if self.is_mask(spec):
             additive = is_float(spec.dtype) and not hints.masks
             hidden = self.guess.inverted_masks != additive

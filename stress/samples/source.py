@@ -96,8 +96,3 @@ class SampleSource:
                 with reading(path):
                     references[-1][name] = conform_reference(content, specs[name], actual[name])
         return references
-
-
-def fresh_origin(origin: Origin, worker: int, workers: int, call: int) -> Origin:
-    """With --compare 0, what a worker's call number `call` draws. Warm-up counts backwards."""
-    return replace(origin, draw=(1 << 60) + call * workers + worker)

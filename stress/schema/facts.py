@@ -10,6 +10,11 @@ from msgspec import Struct
 from stress.schema.plan import Scaling, Shape
 
 Dim = int | str | None  # fixed, dynamic with a name, or dynamic without one
+# New inputs are drawn in batches. The one at `place` in `batch` has the sample number
+# FIRST_NEW + batch * BATCH_PLACES + place, and anchors count from 0.
+FIRST_NEW, BATCH_PLACES = 10**9, 1000
+# A session that changes its answer within this many calls is taken to be right afterwards.
+EARLY_CALLS = 48
 FailureKind = Literal["mismatch", "reference", "nonfinite", "error", "crash", "hang"]
 
 
@@ -90,6 +95,9 @@ class SampleInfo(Struct, frozen=True):
     recipes: tuple[Recipe, ...]
     output_shapes: tuple[Shape | None, ...]  # for the first sample; null for a container
     sha256: str
+    distinct: int = 0  # of these anchors
+    has_new_inputs: bool = False
+    shape_labels: tuple[str, ...] = ()  # where latency is also given by shape or size
 
 
 class SessionInfo(Struct, frozen=True):
@@ -104,6 +112,7 @@ class SessionInfo(Struct, frozen=True):
     excused: tuple[str, ...]  # random outputs, checked for type, rank and finite values only
     weaknesses: tuple[tuple[str, str], ...]  # each with its remedy
     baseline_sha256: str
+    fixed_noise: bool = False  # its random operators were replaced, so that outputs repeat
     uneven: bool = False  # its samples differ much in how long they take
 
 
@@ -126,6 +135,9 @@ class Difference(Struct, frozen=True):
     atol_needed: float | None = None
     rtol_needed: float | None = None
     worst: Element | None = None
+    # The largest gap, where 1 is about the most that rounding in another order makes it.
+    roundings: float | None = None
+    is_input: bool = False  # `output` names an input that a call overwrote
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -144,6 +156,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     stack: str = ""
     log: tuple[str, ...] = ()
     bundle: str | None = None  # relative to the run folder
+    invalid: bool = False  # a plain CPU session does the same with this new input
 
 
 class Repeats(Struct, frozen=True):
@@ -153,6 +166,10 @@ class Repeats(Struct, frozen=True):
     wrong: int = 0
     distinct: int = 0
     first_wrong: bool = False
+    last: int = (
+        0  # the last result's number. 0 is the baseline, and equal numbers are equal results
+    )
+    settled_after: int = 0  # runs, from which on every result was the last
 
 
 class Evidence(Struct, frozen=True):
@@ -161,6 +178,8 @@ class Evidence(Struct, frozen=True):
     mismatches: int = 0
     calls: int = 0
     on_first_call: int = 0  # mismatches on a session's very first call
+    in_throwaway: bool = False  # the first mismatch was among the process's first calls
+    overwrote: bool = False
     unwritten: bool = False
     holds_sample: int | None = None  # the wrong values are this other sample's baseline
     retry_right: bool | None = None
@@ -170,9 +189,21 @@ class Evidence(Struct, frozen=True):
     sessions: int = 1
     alone: Repeats = Repeats()
     fresh: Repeats = Repeats()
+    on_its_thread: Repeats = Repeats()  # alone, on the worker's own thread
+    one_thread: Repeats = Repeats()  # in a fresh session with one thread, if it had more
+    follows_unset_memory: bool = False
+    history: tuple[int, int] | None = None  # two samples after which it gives two results
     cpu_answers: dict[int, tuple[int, ...]] = {}  # per CPU, its results; equal numbers are equal
     atol_needed: float | None = 0.0
     rtol_needed: float | None = 0.0
+    roundings: float | None = 0.0
+
+
+def settles_early(seen: Evidence) -> bool:
+    """Whether a fresh session's first calls differ from what it and the old one settle on."""
+    alone, fresh = seen.alone, seen.fresh
+    is_steady = alone.distinct == 1 and fresh.last == alone.last and fresh.distinct == 2
+    return is_steady and 0 < fresh.settled_after <= min(EARLY_CALLS, fresh.runs - 1)
 
 
 def largest(needs: Iterable[float | None]) -> float | None:
@@ -187,3 +218,8 @@ def largest(needs: Iterable[float | None]) -> float | None:
 
 def furthest(found: Iterable[Difference]) -> Difference:
     return max(found, key=lambda one: math.inf if one.atol_needed is None else one.atol_needed)
+
+
+def sample_name(sample: int | None) -> str:
+    is_new = sample is not None and sample >= FIRST_NEW
+    return f"new input {(sample or 0) - FIRST_NEW}" if is_new else f"sample {sample}"

@@ -71,6 +71,7 @@ class Chosen(Message, frozen=True):
     info: SampleInfo
     origins: tuple[Origin, ...]
     unused_names: dict[str, str]  # shared names that this model lacks, with what it has instead
+    blueprint: bytes = b""  # of its new inputs; only `samples` reads it
 
 
 class Started(Message, frozen=True):
@@ -89,7 +90,10 @@ class Interval(Message, frozen=True, omit_defaults=True):
     state: WorkerState | None  # None: failures seen while the baselines were taken
     seconds: float = 0.0
     inferences: int = 0
-    checked: int = 0
+    checked: int = 0  # the first call of a new input counts when its second has been compared
+    new_inputs: int = 0
+    invalid: dict[str, int] = {}  # new inputs, by the kind of failure
+    by_shape: dict[int, Histogram] = {}
     failures: dict[str, int] = {}  # by kind, errors aside
     errors: dict[str, int] = {}  # by message
     service: Histogram | None = None
@@ -107,7 +111,7 @@ class Interval(Message, frozen=True, omit_defaults=True):
 
 class Failed(Message, frozen=True):
     model: int
-    failure: Failure
+    failure: Failure  # one with the bundle and time of an earlier one corrects it
 
 
 class Explained(Message, frozen=True):

@@ -57,6 +57,7 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
     references: tuple[TensorFile, ...] = ()
     shapes: dict[str, tuple[Shape, ...]] = {}
     dims: dict[str, tuple[int, ...]] = {}
+    dim_ranges: dict[str, tuple[int, int]] = {}  # `dims` then holds the two ends
     ranges: dict[str, tuple[float, float]] = {}
     constants: dict[str, str] = {}
     # Tensors and dimensions that were named for all models: this one need not have them.
@@ -64,6 +65,7 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
     batch: int | None = None
     samples: int | None = None
     twin: bool = True
+    new_inputs: bool = True
     quantize: dict[str, Scaling] = {}
     dequantize: dict[str, Scaling] = {}
     time_quantization: bool = False
@@ -80,6 +82,7 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
     # references had by default, and whether the inputs were generated and may lack references.
     saved_tolerance: Tolerance | None = None
     saved_inputs: bool = False
+    saved_blueprint: bytes = b""  # for a host, which has no recipes to make new inputs from
 
     provider: str = "cpu"
     provider_options: dict[str, str] = {}
@@ -105,6 +108,9 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
         refusals = {
             "--samples counts random samples, and --input brings its own; keep one": (
                 self.samples and self.inputs
+            ),
+            "a --dim range is drawn by new inputs, which --no-new-inputs turns off; list sizes": (
+                self.dim_ranges and not self.new_inputs
             ),
             "--arrivals poisson needs a --rate": self.arrivals == "poisson" and not self.rate,
             "--reload-from needs --reload-every": (

@@ -31,9 +31,14 @@ Cause = Literal[
     "concurrency",
     "core",
     "host",
+    "history",
+    "overwrite",
+    "threads",
+    "unset-memory",
     "unknown",
 ]
-OWN_CAUSES = ("first-run", "nondeterministic", "core")  # they were shown on a quiet machine
+# These were shown on a quiet machine.
+OWN_CAUSES = ("first-run", "nondeterministic", "core", "history", "threads", "unset-memory")
 ALONE_PHASES = ("choosing samples", "first inference", "baseline")
 State = Literal[
     "waiting",
@@ -66,6 +71,7 @@ class Finding(Struct, frozen=True):
     host: str | None = None
     figures: dict[str, float] = {}
     failure: Failure | None = None  # the first one
+    cure: str | None = None  # flags that were tried, and worked
     provisional: bool = False  # in a live run: it would fail if the run ended now, but may recover
     unjudged: bool = False  # something that was asked could not be judged, which rules out a pass
     allowed: bool = False  # it is a warning because of --allow
@@ -111,6 +117,14 @@ class WorkerReport(Struct, frozen=True):
     reload_ms: Latency
 
 
+class ShapeReport(Struct, frozen=True):
+    """The calls on inputs of one shape or band of sizes. Latency leaves any queue out."""
+
+    label: str
+    inferences: int
+    latency_ms: Latency
+
+
 class Pacing(Struct, frozen=True):
     """For a model with a request queue, whose `latency_ms` counts from when a request was due."""
 
@@ -151,6 +165,9 @@ class ModelReport(Struct, frozen=True):
     session: SessionInfo | None = None
     histogram: Histogram | None = None
     series: tuple[Point, ...] = ()
+    distinct_inputs: int = 0  # different inputs whose outputs were compared
+    invalid_inputs: int = 0  # new ones that a plain CPU session also rejects, or turns into NaN
+    shapes: tuple[ShapeReport, ...] = ()
 
     @property
     def label(self) -> str:

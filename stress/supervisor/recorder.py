@@ -1,20 +1,13 @@
 """Keep the run folder up to date from a thread of its own, so that a slow disk delays nothing."""
 
 import threading
-from contextlib import suppress
-from pathlib import Path
 
-from stress.schema.errors import InputError
-from stress.schema.facts import ModelInfo
-from stress.schema.plan import Plan
 from stress.schema.report import SCHEMA, Bundle, Report, Snapshot
-from stress.schema.units import MB
 from stress.storage.bundles import write_bundle
 from stress.storage.folder import RunFolder
 from stress.supervisor.clock import Clock
-from stress.supervisor.state import RunState, SavedFailure
-
-EARLIER_INPUTS_LIMIT = 32 * MB
+from stress.supervisor.state import RunState
+from stress.supervisor.totals import SavedFailure
 
 
 class Recorder:
@@ -59,6 +52,8 @@ class Recorder:
     def bundle(self, saved: SavedFailure, report: Report) -> None:
         model, failure = self.state.model(saved.model), saved.failure
         if model.info:
+            from stress.supervisor.rebuilding import rebuild_inputs  # it needs numpy
+
             rebuild_inputs(self.folder.path / str(failure.bundle), report.plan, model.info, saved)
         mismatches = (f for f in report.findings if (f.kind, f.model) == ("mismatch", model.name))
         finding = next(mismatches, None) if failure.kind == "mismatch" else None
@@ -80,22 +75,3 @@ class Recorder:
             bundle,
             {each.name: each.info for each in report.models} | {model.name: model.info},
         )
-
-
-def rebuild_inputs(bundle: Path, plan: Plan, info: ModelInfo, saved: SavedFailure) -> None:
-    """Save the inputs of the calls before a failure, and any that a crash or hang took along."""
-    from stress.samples.source import SampleSource
-    from stress.tensors.differences import size_of
-    from stress.tensors.formats import write_npz
-
-    lacks_inputs = saved.origin and not (bundle / "inputs.npz").exists()
-    if not lacks_inputs and (not saved.before or (bundle / "before").exists()):
-        return
-    with suppress(InputError, OSError):  # the user's files may be gone by now
-        source, room = SampleSource(plan.models[saved.model], info, plan.seed), EARLIER_INPUTS_LIMIT
-        if saved.origin:
-            write_npz(bundle / "inputs.npz", source.build(saved.origin))
-        for number, origin in reversed(list(enumerate(saved.before))):
-            write_npz(bundle / f"before/{number:04}.npz", inputs := source.build(origin))
-            if (room := room - size_of(inputs)) < 0:
-                return

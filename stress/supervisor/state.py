@@ -4,11 +4,9 @@ It is told the time, and touches no process or file. Any thread may call it.
 """
 
 import threading
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stress.schema.facts import Failure, Origin
 from stress.schema.incidents import Crash, Hang, Incident, identity
 from stress.schema.messages import Hello, Interval, ModelEvent, Refused
 from stress.schema.plan import Plan, Stage
@@ -28,7 +26,7 @@ from stress.supervisor.events import (
     SupervisorEvent,
 )
 from stress.supervisor.progress import progress
-from stress.supervisor.totals import ModelTotals
+from stress.supervisor.totals import ModelTotals, SavedFailure
 from stress.supervisor.trends import Trends
 from stress.system.sensors import total_usage
 from stress.verdict.judge import Observations, judge
@@ -47,13 +45,6 @@ DOING = {
 MEMORY_AFTER = {"choose": "before_loading", "start": "after_loading", "run": "after_running"}
 
 RunEvent = Hello | Refused | ModelEvent | SupervisorEvent | Incident
-
-
-class SavedFailure(NamedTuple):
-    model: int
-    failure: Failure
-    origin: Origin | None  # for a crash or hang, whose inputs must be built again
-    before: tuple[Origin, ...]  # the samples that ran before it, the nearest last
 
 
 class RunState:
@@ -92,11 +83,11 @@ class RunState:
 
     def saved_failures(self) -> list[SavedFailure]:
         with self._lock:
-            return [
-                SavedFailure(index, failure, origin, totals.samples_before(failure))
-                for index, totals in enumerate(self._totals)
-                for failure, origin in totals.bundled(self._plan.checks_outputs)
-            ]
+            return [saved for n, totals in enumerate(self._totals) for saved in totals.bundled(n)]
+
+    def blueprints(self) -> list[bytes]:
+        with self._lock:
+            return [totals.blueprint for totals in self._totals]
 
     def snapshot(self, t: float) -> Snapshot:
         with self._lock:

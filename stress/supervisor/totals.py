@@ -1,8 +1,11 @@
 """The running totals of one model. Only `RunState` writes to them."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from stress.schema.facts import Evidence, Failure, ModelInfo, Origin, Phase, SampleInfo, SessionInfo
 from stress.schema.histogram import Histogram, merged
@@ -19,12 +22,20 @@ from stress.schema.messages import (
     WorkerState,
 )
 from stress.schema.plan import Action, ModelPlan
-from stress.schema.report import ModelReport, Pacing, Point, Reloads, State, Usage, WorkerReport
+from stress.schema.report import (
+    ModelReport,
+    Pacing,
+    Point,
+    Reloads,
+    ShapeReport,
+    State,
+    Usage,
+    WorkerReport,
+)
 from stress.schema.series import Series
 from stress.verdict.failures import FailedCalls
 
 RECENT_POINTS = 60
-EARLIER_SAMPLES = 16
 DISTURBED_SHARE = 0.1  # of the time
 STATE_DURING: dict[Action, State] = {
     "choose": "loading",
@@ -33,6 +44,16 @@ STATE_DURING: dict[Action, State] = {
     "explain": "triage",
 }
 WORKER_STATES: tuple[WorkerState, ...] = ("running", "paused", "gave up", "done")  # first one wins
+
+
+class SavedFailure(NamedTuple):
+    """A failure that has a bundle, and what it takes to build its model's inputs again."""
+
+    model: int
+    failure: Failure
+    guess: Origin | None  # the candidate that a crash or hang met while samples were chosen
+    anchors: tuple[Origin, ...]
+    blueprint: bytes
 
 
 @dataclass
@@ -71,6 +92,9 @@ class ModelTotals:
         self.is_loaded = False
         self.readings = self.crowded_readings = 0
         self.other_cpu_total = 0.0
+        self.blueprint, self.new_inputs = b"", 0
+        self.invalid: Counter[str] = Counter()
+        self.by_shape: dict[int, Histogram] = defaultdict(Histogram)
         self.trends_judged: set[str] = set()
         self.doubts: dict[str, str] = {}
         self.counts: Counter[str] = Counter()
@@ -133,17 +157,25 @@ class ModelTotals:
                 self.trying = event.origin
             case Chosen():
                 self.samples, self.origins = event.info, event.origins
-                self.unused_names = event.unused_names
+                self.unused_names, self.blueprint = event.unused_names, event.blueprint
             case Started():
                 self.session = event.info
             case Failed():
-                self.failures.append((t, event.failure))
+                self.take_failure(event.failure, t)
             case Explained():
                 self.evidence = event.evidence
             case Doubted():
                 self.doubts[event.reason] = event.remedy
 
+    def take_failure(self, failure: Failure, t: float) -> None:
+        for position, (since, known) in enumerate(self.failures):
+            if replace(known, differences=()) == replace(failure, differences=()):
+                self.failures[position] = since, failure
+                return
+        self.failures.append((t, failure))
+
     def add(self, interval: Interval) -> None:
+        self.invalid.update(interval.invalid)
         self.counts.update(interval.failures)
         self.errors.update(interval.errors)
         self.window_failures += sum(interval.failures.values()) + sum(interval.errors.values())
@@ -159,6 +191,9 @@ class ModelTotals:
         self.checked += interval.checked
         self.dropped += interval.dropped
         self.late += interval.late
+        self.new_inputs += interval.new_inputs
+        for shape, times in interval.by_shape.items():
+            self.by_shape[shape].add(times)
         latency = interval.queued or interval.service
         for total, part in (
             (worker.latency, latency),
@@ -186,34 +221,24 @@ class ModelTotals:
         for worker in self.workers:
             worker.window_seconds, worker.window_inferences = 0.0, 0
 
-    def bundled(self, checks_outputs: bool) -> Iterator[tuple[Failure, Origin | None]]:
-        """The failures that have a bundle and, where the engine could not save it, their input."""
-        yield from ((failure, None) for _, failure in self.failures if failure.bundle)
-        for failure, tried in self.fatal:
-            origin = tried if failure.phase == Phase.CHOOSING_SAMPLES.label else None
-            if failure.sample is not None:
-                origin = self.origins[failure.sample]
-                if not checks_outputs and failure.phase != Phase.BASELINE.label:
-                    from stress.samples.source import fresh_origin
-
-                    call = failure.inference * (-1 if failure.phase == Phase.WARM_UP.label else 1)
-                    origin = fresh_origin(origin, failure.worker, self.plan.workers, call)
-            yield failure, origin
-
-    def samples_before(self, failure: Failure) -> tuple[Origin, ...]:
-        if failure.sample is None or failure.kind == "reference":
-            return ()
-        in_rotation = self.origins[failure.sample + 1 :] + self.origins[: failure.sample]
-        return in_rotation[-EARLIER_SAMPLES:]
+    def bundled(self, index: int) -> Iterator[SavedFailure]:
+        kept = [(failure, None) for _, failure in self.failures if failure.bundle]
+        for failure, tried in (*kept, *self.fatal):
+            is_guess = failure.phase == Phase.CHOOSING_SAMPLES.label
+            yield SavedFailure(
+                index, failure, tried if is_guess else None, self.origins, self.blueprint
+            )
 
     def failed_calls(self) -> FailedCalls:
-        return FailedCalls(self.failures, self.counts, self.errors, self.evidence, self.doubts)
+        return FailedCalls(
+            self.failures, self.counts, self.errors, self.evidence, self.invalid, self.doubts
+        )
 
     def report(self) -> ModelReport:
         workers = tuple(worker.report() for worker in self.workers)
         histogram = merged(worker.latency for worker in self.workers)
         seconds = round(max(worker.seconds for worker in workers), 9)
-        kept = Counter(failure.kind for _, failure in self.failures)
+        kept = Counter(failure.kind for _, failure in self.failures if not failure.invalid)
         pacing = reloads = None
         if self.plan.rate or self.plan.burst or self.plan.queue_size:
             backlog = sum(worker.backlog for worker in self.workers)
@@ -246,4 +271,13 @@ class ModelTotals:
             session=self.session,
             histogram=histogram,
             series=tuple(self.series.rows),
+            distinct_inputs=self.new_inputs + self.samples.distinct
+            if self.samples and self.checked
+            else 0,
+            invalid_inputs=self.invalid.total(),
+            shapes=tuple(
+                ShapeReport(self.samples.shape_labels[shape], times.count, times.summary())
+                for shape, times in sorted(self.by_shape.items())
+                if self.samples
+            ),
         )

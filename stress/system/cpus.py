@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from stress.system.limits import allowed_cpus
 
 ALL_CPUS = allowed_cpus()
-LONGEST_STAY_NS = 1_000_000_000
 libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
@@ -57,12 +56,12 @@ class CpuRotation:
     """
 
     def __init__(
-        self, cpus: Sequence[int], first: int, duration_s: float | None, calls: int
+        self, cpus: Sequence[int], first: int, stay_s: float, duration_s: float | None, calls: int
     ) -> None:
         self.cpus, self.next_cpu = cpus, first
         # However short the run, it visits each CPU: twice in its duration, or once in its count.
         share_ns = int((duration_s or 1e9) * 1e9 / (2 * len(cpus)))
-        self.stay_ns = max(1_000_000, min(LONGEST_STAY_NS, share_ns))
+        self.stay_ns = max(1_000_000, min(int(stay_s * 1e9), share_ns))
         self.stay_calls = max(1, calls // len(cpus))
         self.leave_at_ns = self.leave_at_call = 0
 

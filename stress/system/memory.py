@@ -1,11 +1,14 @@
 """The machine's memory, and what a process holds of it."""
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stress.system.cpus import libc
 from stress.system.limits import cgroup_values
+
+M_PERTURB = -6
 
 
 def available_memory() -> int:
@@ -52,3 +55,16 @@ def release_freed_memory() -> None:
     """glibc keeps what a destroyed session freed, which would look like a leak."""
     if libc and hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
+
+
+@contextmanager
+def new_memory_filled_with(byte: int) -> Iterator[None]:
+    """With glibc, what malloc hands out meanwhile holds this byte and not what lay there."""
+    can_fill = libc and hasattr(libc, "mallopt")
+    if libc and can_fill:
+        libc.mallopt(M_PERTURB, byte ^ 0xFF)
+    try:
+        yield
+    finally:
+        if libc and can_fill:
+            libc.mallopt(M_PERTURB, 0)

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from stress.schema.facts import Phase
+from stress.schema.facts import BATCH_PLACES, FIRST_NEW, Phase
 
-PHASE, NUMBER, SAMPLE, THREAD, SYSTEM_THREAD, SERIAL = range(6)
+PHASE, NUMBER, SAMPLE, THREAD, SYSTEM_THREAD, SERIAL, BATCH = range(7)
 ROW_BYTES = 64  # a cache line each, so that workers do not slow each other
 NO_SAMPLE = -1
 
@@ -47,8 +47,11 @@ class WorkerStatus:
             cells[PHASE], cells[NUMBER], cells[SAMPLE] = before
 
     def read(self) -> StatusReading:
-        phase, *rest = self.cells[: SERIAL + 1].tolist()
-        return StatusReading(Phase(phase), *rest)
+        phase, number, sample, *rest, batch = self.cells[: BATCH + 1].tolist()
+        # The measuring loop shows only a new input's place, and its batch stands beside that.
+        if FIRST_NEW <= sample < FIRST_NEW + BATCH_PLACES:
+            sample += batch * BATCH_PLACES
+        return StatusReading(Phase(phase), number, sample, *rest)
 
 
 def thread_key(ident: int) -> int:

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import marshal
+import math
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -105,7 +106,13 @@ def difference(
     size = sum(array.size for array in wanted.values())
     worst = furthest(found).worst
     return replace(
-        first, differing=differing, size=size, atol_needed=atol, rtol_needed=rtol, worst=worst
+        first,
+        differing=differing,
+        size=size,
+        atol_needed=atol,
+        rtol_needed=rtol,
+        worst=worst,
+        roundings=largest(item.roundings for item in found),
     )
 
 
@@ -131,7 +138,37 @@ def tensor_difference(
     first = elements[0]
     summary = f"at {list(first.index)} expected {first.expected}, got {first.actual}"
     atol, rtol = (float(most) if most < np.inf else None for most in (gap.max(), relative.max()))
-    return Difference(name, summary, places.size, wanted.size, elements, atol, rtol, worst)
+    roundings = atol and atol / (rounding_of(wanted) or math.nan)
+    return Difference(
+        name,
+        summary,
+        places.size,
+        wanted.size,
+        elements,
+        atol,
+        rtol,
+        worst,
+        None if roundings is None or not math.isfinite(roundings) else roundings,
+    )
+
+
+def rounding_of(expected: Array) -> float:
+    """About the most that sums taken in another order change this tensor's elements by."""
+    name = dtype_name(expected.dtype)
+    if is_integer(name):  # quantized values flip by a step, and classes or positions do not round
+        return 2.0 * (expected.itemsize <= 2)
+    return largest_magnitude(expected) * (1e-3 if expected.itemsize >= 4 else 1e-2)
+
+
+def largest_magnitude(value: Value) -> float:
+    """Of its finite numbers."""
+    most = 0.0
+    for _, array in leaves("", value):
+        if not array.dtype.hasobject and array.dtype != bool:
+            with np.errstate(all="ignore"):
+                sizes = np.abs(array.astype(np.float64))
+            most = max(most, float(sizes.max(initial=0, where=np.isfinite(sizes))))
+    return most
 
 
 def gaps(expected: Array, actual: Array) -> tuple[Array, Array]:

@@ -140,6 +140,10 @@ def copied(value: Value) -> Value:
     return copy
 
 
+def copy_of(values: Values) -> Values:
+    return {name: copied(value) for name, value in values.items()}
+
+
 def require_memory(size: int, what: str, remedy: str) -> None:
     """Refuse, before allocating, what would leave the models no room."""
     if size > 64 * MB and size > (limit := available_memory() // 4):

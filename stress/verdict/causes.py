@@ -2,97 +2,209 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stress.schema.facts import Evidence, Repeats
+from stress.schema.facts import Difference, Evidence, Repeats, largest, sample_name, settles_early
 from stress.schema.report import Cause
 from stress.schema.units import counted
 
 DECISIVE = 5  # wrong results that the solo runs should have shown, for their absence to count
 
 
+# Another machine or runtime may also use other kernels and precisions, which round more.
+ROUNDINGS_BETWEEN_MACHINES = 20
+
+
 class Explanation(NamedTuple):
     cause: Cause
     evidence: str
     next_step: str
+    cure: str | None = None
 
 
 def explain(seen: Evidence | None) -> Explanation:
+    """The first rule that the evidence fits decides."""
     seen = seen or Evidence()
+    rules: list[Callable[[Evidence], Explanation | None]]
+    rules = [overwrite, core, unset_memory, history, stale, random_operator, untried]
+    rules += [first_calls, threads, nondeterministic, lasting_state, only_among_workers]
+    return next(filter(None, (rule(seen) for rule in rules)))
+
+
+def overwrite(seen: Evidence) -> Explanation | None:
+    if not seen.overwrote:
+        return None
+    return Explanation(
+        "overwrite",
+        "A call wrote outside its outputs: into an input, or the guard bytes around them.",
+        "Look for an operator that works in place, or that writes past the end of a buffer.",
+    )
+
+
+def unset_memory(seen: Evidence) -> Explanation | None:
+    if not seen.follows_unset_memory:
+        return None
+    return Explanation(
+        "unset-memory",
+        "Its result changes with what lay in memory before the call, so the baseline may hold "
+        "leftovers too.",
+        "The result is corrupt, and no tolerance mends it. Look for a kernel that reads memory "
+        "before it writes it, or leaves part of its output unwritten.",
+    )
+
+
+def history(seen: Evidence) -> Explanation | None:
+    if not seen.history:
+        return None
+    own, other = map(sample_name, seen.history)
+    return Explanation(
+        "history",
+        f"Alone, {own} always gives one result after itself, and another after {other}.",
+        "Look for a buffer, a size or a result that a kernel keeps from one call to the next.",
+    )
+
+
+def stale(seen: Evidence) -> Explanation | None:
+    if not seen.unwritten and seen.holds_sample is None:
+        return None
+    held = "the poison put there before the call"
+    if not seen.unwritten:
+        held = f"the answer to {sample_name(seen.holds_sample)}"
+    return Explanation(
+        "stale",
+        f"The wrong elements hold {held}, so this call never wrote them.",
+        "Look for a skipped kernel, a missing synchronization or a reused buffer.",
+    )
+
+
+def random_operator(seen: Evidence) -> Explanation | None:
+    if not seen.random_operator:
+        return None
+    return Explanation(
+        "nondeterministic",
+        "The output depends on a random operator that could not be replaced by fixed noise, and "
+        "it never varied in the solo repeats, so it was not excused.",
+        "Give inputs that turn the randomness off, or run the model as an .onnx file.",
+    )
+
+
+def untried(seen: Evidence) -> Explanation | None:
+    if seen.alone.runs:
+        return None
+    retry = {True: "A retry was right. ", False: "A retry was wrong too. ", None: ""}
+    return Explanation(
+        "unknown",
+        f"{retry[seen.retry_right]}The rest of triage runs when the workers end.",
+        "If the run ended before that, replay the failure.",
+    )
+
+
+def first_calls(seen: Evidence) -> Explanation | None:
     alone, fresh = seen.alone, seen.fresh
-    if core := explain_core(seen.cpu_answers):
-        return core
-    if seen.unwritten or seen.holds_sample is not None:
-        held = "the poison put there before the call"
-        if not seen.unwritten:
-            held = f"the answer to sample {seen.holds_sample}"
-        return Explanation(
-            "stale",
-            f"The wrong elements hold {held}, so this call never wrote them.",
-            "Look for a skipped kernel, a missing synchronization or a reused buffer.",
+    advice = "Look for lazy initialization or autotuning; until it is fixed, discard those calls."
+    # One wrong call in the midst of right ones is a flaw of that call, and not of the start.
+    if settles_early(seen) and fresh.first_wrong != bool(alone.wrong):
+        calls = (
+            "call differs" if fresh.settled_after == 1 else f"{fresh.settled_after} calls differ"
         )
-    if seen.random_operator:
-        return Explanation(
-            "nondeterministic",
-            "The output depends on a random operator, yet it never varied in the solo repeats, so "
-            "it was not excused.",
-            "Give inputs that turn the randomness off, or on in every call; or a tolerance.",
-        )
-    if not alone.runs:
-        retry = {True: "A retry was right. ", False: "A retry was wrong too. ", None: ""}
-        return Explanation(
-            "unknown",
-            f"{retry[seen.retry_right]}The rest of triage runs when the workers end.",
-            "If the run ended before that, replay the failure.",
-        )
-    if alone.wrong and alone.distinct > 1 and later_wrong(fresh):
-        return Explanation(
-            "nondeterministic",
-            f"Alone, the same input gave {alone.distinct} or more results in "
-            f"{alone.runs} runs, and a fresh session varies too.",
-            suggest_tolerance(seen),
-        )
+        evidence = f"In a fresh session too, the first {calls} from all that follow."
+        if alone.wrong:
+            evidence += " The baselines came from those, so every later call counts as a mismatch."
+        return Explanation("first-run", evidence, advice)
+    if seen.in_throwaway and not alone.wrong:
+        evidence = "Only the process's first calls were wrong, and no later session's."
+        return Explanation("first-run", evidence, advice)
     if seen.on_first_call == seen.mismatches and not alone.wrong:
-        again = "did it again" if fresh.first_wrong else "did not do it again"
+        evidence = "Only a session's very first call was wrong. A fresh one did not do it again."
+        return Explanation("first-run", evidence, advice)
+    return None
+
+
+def threads(seen: Evidence) -> Explanation | None:
+    alone, single = seen.alone, seen.one_thread
+    if alone.distinct > 1:
+        rate = min(alone.wrong, alone.runs - 1, alone.settled_after) / alone.runs
+    else:
+        is_frequent = seen.mismatches > 2 and not (seen.had_company or alone.wrong)
+        rate = seen.mismatches / max(1, seen.calls) * is_frequent
+    varies_anew = seen.fresh.distinct > 1 or alone.distinct > 2 or alone.wrong < alone.runs / 2
+    is_cured = single.distinct == 1 and rate * single.runs >= DECISIVE
+    if not (is_cured and varies_anew and seen.mismatches > 2) or is_thread_state(seen):
+        return None
+    return Explanation(
+        "threads",
+        f"With several threads in the session the result varies. With one, {single.runs:,} runs "
+        "all gave the same.",
+        f"Give --intra-threads 1, and report the race. {suggest_tolerance(seen)}",
+        "--intra-threads 1",
+    )
+
+
+def nondeterministic(seen: Evidence) -> Explanation | None:
+    alone = seen.alone
+    if not (alone.wrong and alone.distinct > 1 and seen.fresh.wrong > seen.fresh.first_wrong):
+        return None
+    return Explanation(
+        "nondeterministic",
+        f"Alone, the same input gave {alone.distinct} results in {alone.runs} runs, and a fresh "
+        "session varies too.",
+        suggest_tolerance(seen),
+    )
+
+
+def is_thread_state(seen: Evidence) -> bool:
+    return 0 < seen.on_its_thread.wrong == seen.on_its_thread.runs and not seen.alone.wrong
+
+
+def lasting_state(seen: Evidence) -> Explanation | None:
+    alone, fresh = seen.alone, seen.fresh
+    if is_thread_state(seen):
         return Explanation(
-            "first-run",
-            f"Only a session's very first call was wrong. A fresh session {again}.",
-            "Look for lazy initialization or autotuning; until it is fixed, discard one call.",
+            "session-state",
+            "It stayed wrong on its worker's thread, even alone, while the same session is right "
+            "on another thread.",
+            "Look for a call that changes the thread's state, such as its rounding mode.",
         )
     stayed_wrong = seen.reloaded and seen.retry_right is False and not seen.had_company
     if (alone.wrong > alone.runs / 2 or stayed_wrong) and fresh.runs and not fresh.first_wrong:
-        repeats = f"{alone.wrong} of {alone.runs} runs alone" if alone.wrong else "a retry"
+        how = f"{share_wrong(alone)} alone" if alone.wrong else "a retry"
         return Explanation(
             "session-state",
-            f"The same session stayed wrong ({repeats}), while a fresh session is right.",
+            f"The same session stayed wrong ({how}), while a fresh session is right.",
             "Look for corrupted weights or state that a kernel keeps between calls.",
         )
     if alone.wrong:
         return unknown(
-            f"It was wrong in {share_wrong(alone)} alone, "
-            f"and {share_wrong(fresh)} in a new session."
+            f"It was wrong in {share_wrong(alone)} alone, and {share_wrong(fresh)} in a new session."
         )
-    rate = seen.mismatches / max(1, seen.calls)
-    if seen.had_company and seen.mismatches > 2 and rate * alone.runs >= DECISIVE:
+    return None
+
+
+def only_among_workers(seen: Evidence) -> Explanation:
+    alone, rate = seen.alone, seen.mismatches / max(1, seen.calls)
+    is_decisive = seen.mismatches > 2 and rate * alone.runs >= DECISIVE
+    if seen.had_company and is_decisive:
         return Explanation(
             "concurrency",
             f"{rate:.1%} of calls were wrong beside other calls, and none of {alone.runs} alone.",
             "Look for state shared between threads; --isolate shows whether processes share it.",
         )
-    if seen.retry_right is not False and (seen.mismatches <= seen.sessions or not seen.had_company):
+    share = f"{counted(seen.mismatches, 'call')} of {seen.calls:,} went wrong"
+    if seen.retry_right is not False and (
+        seen.mismatches <= seen.sessions or not (seen.had_company or is_decisive)
+    ):
         return Explanation(
             "transient",
-            f"{counted(seen.mismatches, 'call')} of {seen.calls:,} went wrong. The same sample "
-            f"was then right in {alone.runs:,} runs alone.",
+            f"{share}. The same sample was then right in {alone.runs:,} runs alone.",
             "Suspect memory, power or heat. Soak for longer, and see if another machine does it.",
         )
-    return unknown(
-        f"It is too rare ({seen.mismatches:,} in {seen.calls:,}) for {alone.runs} right runs "
-        "alone to clear the model."
-    )
+    enough = "so something in the run itself brings it on" if is_decisive else "too few to tell"
+    return unknown(f"{share}, and none of {alone.runs:,} runs alone afterwards: {enough}.")
 
 
-def explain_core(answers: dict[int, tuple[int, ...]]) -> Explanation | None:
+def core(seen: Evidence) -> Explanation | None:
+    answers = seen.cpu_answers
     steady = {cpu: each[0] for cpu, each in answers.items() if each[1:] and len(set(each)) == 1}
     if not steady:
         return None
@@ -126,10 +238,6 @@ def cpu_list(cpus: list[int]) -> str:
     return f"CPU{'s' * (len(cpus) > 1)} {', '.join(map(str, cpus))}"
 
 
-def later_wrong(repeats: Repeats) -> int:
-    return repeats.wrong - repeats.first_wrong
-
-
 def share_wrong(repeats: Repeats) -> str:
     return f"{repeats.wrong} of {repeats.runs} runs"
 
@@ -139,13 +247,24 @@ def unknown(evidence: str) -> Explanation:
 
 
 def suggest_tolerance(seen: Evidence) -> str:
-    if flags := tolerance_flags(seen.atol_needed, seen.rtol_needed, "--"):
-        return f"If this much variation is acceptable, {flags} would have passed."
-    return "No tolerance would have passed: the results differ in more than their values."
+    if seen.roundings is not None and seen.roundings <= 1:
+        flags = tolerance_flags(seen.atol_needed, seen.rtol_needed, "--")
+        return f"The differences are the size of rounding. If that is acceptable, give {flags}."
+    return "The differences are far beyond rounding, so the result is corrupt."
+
+
+def passing_tolerance(found: Sequence[Difference], prefix: str) -> str:
+    """The flags that would pass outputs from another machine. None is offered for a real error."""
+    roundings = largest(each.roundings for each in found)
+    if roundings is None or roundings > ROUNDINGS_BETWEEN_MACHINES:
+        return ""
+    atol, rtol = largest(d.atol_needed for d in found), largest(d.rtol_needed for d in found)
+    return tolerance_flags(atol, rtol, prefix)
 
 
 def tolerance_flags(atol: float | None, rtol: float | None, prefix: str) -> str:
-    needs = {"atol": atol, "rtol": rtol}
+    # An element near zero can need a relative tolerance that would pass anything.
+    needs = {"atol": atol, "rtol": rtol if rtol is not None and rtol <= 0.1 else None}
     return " or ".join(f"{prefix}{k} {round_up(v):g}" for k, v in needs.items() if v is not None)
 
 

@@ -5,10 +5,10 @@ from itertools import pairwise
 from statistics import fmean, median, stdev
 from typing import Literal, NamedTuple
 
-from stress.schema.facts import Difference, furthest, largest
+from stress.schema.facts import Difference, furthest
 from stress.schema.report import ModelReport, Report
 from stress.schema.units import MB, figure, show_bytes, show_ms
-from stress.verdict.causes import tolerance_flags
+from stress.verdict.causes import passing_tolerance
 
 BLOCKS = 5
 UNKNOWN_NOISE = 0.5  # for a run too short to show its own
@@ -158,6 +158,8 @@ def outputs(
     row = Change(old.label, "outputs", digests[0][:8], digests[1][:8], "not compared", "not judged")
     if not (old.checked and new.checked) or old.samples.sha256 != new.samples.sha256:
         yield row._replace(remedy="Run both on the same inputs, with output checks on")
+    elif old.session.excused != new.session.excused:
+        yield row._replace(remedy="Run the first again, since only one checked its random outputs")
     elif digests[0] == digests[1]:
         if excused := ", ".join(new.session.excused):
             yield row._replace(remedy=f"Turn the randomness of {excused} off")
@@ -178,9 +180,10 @@ def worst_of(found: list[Difference]) -> str:
     what = one.summary
     if worst := one.worst:
         what = f"at {list(worst.index)} was {worst.expected}, is {worst.actual}"
-    atol, rtol = largest(d.atol_needed for d in found), largest(d.rtol_needed for d in found)
-    flags = tolerance_flags(atol, rtol, "--") or "no tolerance"
-    return f"the worst element, {one.output} {what}; {flags} would pass"
+    flags = passing_tolerance(found, "--")
+    return f"the worst element, {one.output} {what}; " + (
+        f"{flags} would pass" if flags else "far beyond rounding"
+    )
 
 
 def conclusion(rows: list[Change], reasons: list[str]) -> tuple[int, str, str]:
@@ -197,7 +200,7 @@ def conclusion(rows: list[Change], reasons: list[str]) -> tuple[int, str, str]:
         also = f" Changed: {changed}." if changed else ""
         return 1, "STILL FAILING" if known else "WORSE", f"{worse}.{also}"
     if changed:
-        return 1, "CHANGED", f"{changed}. If that much is acceptable, give --atol or --rtol."
+        return 1, "CHANGED", f"{changed}."
     if unjudged := named("not judged"):
         remedies = dict.fromkeys(row.remedy for row in rows if row.remedy)
         return 2, "NOT JUDGED", f"{unjudged}. {'. '.join(remedies)}."

@@ -17,7 +17,8 @@ WINDOW_S = 0.24
 TAIL_CALLS = 300  # in a window, for its p99 to mean something
 CONFIRM_S = 3.0  # a spell must last this long, and three windows, to count as a slowdown
 RECOVERED_S = 1.0
-# Calls can take this much longer for reasons of ours: cold caches after a sleep, and the GIL.
+# Calls can take this much longer in any run: for cold caches after a sleep, and for threads that
+# hand work or the GIL to each other.
 PACED_SLACK_MS, SHARED_SLACK_MS, TAIL_SLACK_MS = 0.1, 0.01, 0.05
 # What other programs can cost even so: shared caches, and a pool's threads waiting for each other.
 CROWDED_FACTOR, CROWDED_POOL_FACTOR = 1.5, 3.0
@@ -137,7 +138,8 @@ class Drift:
         )
         self.measures = ("p99", "mean", "median") if tail else ("mean", "median")
         self.shares_gil = model.workers > 1 or (plan.threads_at_once > 1 and not plan.isolate)
-        self.slack_ms = PACED_SLACK_MS * self.is_paced + SHARED_SLACK_MS * self.shares_gil
+        shares = self.shares_gil or has_pool
+        self.slack_ms = PACED_SLACK_MS * self.is_paced + SHARED_SLACK_MS * shares
         self.crowded_factor = CROWDED_POOL_FACTOR if has_pool else CROWDED_FACTOR
         self.severe, self.mild = (
             Spells(plan.slowdown_fail, 2),
@@ -171,8 +173,9 @@ class Drift:
         self.windows += 1
         best = {measure: min(each[measure] for each in known) for measure in self.measures}
         seen = self.slowness(window, best)
-        factor = self.crowded_factor if window.crowded else 1
-        self.severe.add(seen._replace(ratio=seen.ratio / factor), t)
+        if window.crowded:
+            seen = seen._replace(ratio=seen.ratio / self.crowded_factor)
+        self.severe.add(seen, t)
         self.mild.add(seen, t)
 
     def slowness(self, window: Window, best: dict[str, float]) -> Slowness:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from stress.schema.facts import Evidence, Failure, largest
+from stress.schema.facts import Evidence, Failure
 from stress.schema.report import Finding, ModelReport
 from stress.schema.units import counted
-from stress.verdict.causes import explain, tolerance_flags
+from stress.verdict.causes import explain, passing_tolerance
 from stress.verdict.standing import not_judged
 
 
@@ -17,16 +17,21 @@ class FailedCalls(NamedTuple):
     counts: Mapping[str, int]  # by kind, errors aside
     errors: Mapping[str, int]  # by message
     evidence: Evidence | None
+    invalid: Mapping[str, int]  # new inputs, by kind
     doubts: Mapping[str, str]  # why a check proved nothing, and the remedy
 
 
 def call_findings(model: ModelReport, calls: FailedCalls) -> Iterator[Finding]:
+    invalid = {f.kind: (t, f) for t, f in reversed(calls.kept) if f.invalid}
+    for t, failure in invalid.values():
+        yield invalid_inputs(model.name, failure, calls.invalid.get(failure.kind, 1), t)
+    failed = [(t, failure) for t, failure in calls.kept if not failure.invalid]
     for kind in ("mismatch", "reference", "nonfinite"):
-        if kept := [(t, failure) for t, failure in calls.kept if failure.kind == kind]:
+        if kept := [(t, failure) for t, failure in failed if failure.kind == kind]:
             failures, count = [failure for _, failure in kept], calls.counts.get(kind, 0)
             yield wrong_output(model.name, failures, count, kept[0][0], calls.evidence)
     yield from (not_judged(model.name, *doubt) for doubt in calls.doubts.items())
-    firsts = {failure.text: (t, failure) for t, failure in calls.kept if failure.kind == "error"}
+    firsts = {failure.text: (t, failure) for t, failure in failed if failure.kind == "error"}
     for text in dict.fromkeys([*firsts, *calls.errors]):
         t, first = firsts.get(text, (0.0, None))
         count = calls.errors.get(text, 1)
@@ -38,13 +43,15 @@ def when(failure: Failure) -> str:
         return f"{failure.phase} {failure.inference:,}"
     if failure.phase in ("warm-up", "baseline"):
         return f"{failure.phase} call {failure.inference:,}"
-    return failure.phase
+    is_first_call = failure.phase == "choosing samples" and failure.inference
+    return f"the process's call {failure.inference:,}" if is_first_call else failure.phase
 
 
 def what_differs(failure: Failure) -> str:
     first = failure.differences[0]
     extent = f" ({first.differing:,} of {first.size:,} elements)" if first.differing else ""
-    return f"{when(failure)}, output {first.output!r}: {first.summary}{extent}"
+    side = "input" if first.is_input else "output"
+    return f"{when(failure)}, {side} {first.output!r}: {first.summary}{extent}"
 
 
 def wrong_output(
@@ -53,19 +60,17 @@ def wrong_output(
     """One finding for all of a model's failures of one kind."""
     first = failures[0]
     count = max(count, len(failures))
-    cause, evidence = None, ""
+    cause, evidence, cure = None, "", None
     if first.kind == "mismatch":
         message = (
             f"{counted(count, 'mismatch')}{', the first' * (count > 1)} at {what_differs(first)}"
         )
-        cause, evidence, next_step = explain(seen)
+        cause, evidence, next_step, cure = explain(seen)
     elif first.kind == "reference":
         message = f"sample {first.sample} misses its reference at {what_differs(first)}"
-        next_step = "No tolerance would pass. Check that the reference belongs to this input."
+        next_step = "That is far beyond rounding. Either the output or the reference is wrong."
         found = [difference for failure in failures for difference in failure.differences]
-        atol = largest(difference.atol_needed for difference in found)
-        rtol = largest(difference.rtol_needed for difference in found)
-        if flags := tolerance_flags(atol, rtol, "--ref-"):
+        if flags := passing_tolerance(found, "--ref-"):
             message += f". The smallest tolerance that would pass is {flags}"
             next_step = "If that much is acceptable, give it. If not, the outputs are wrong."
     else:
@@ -76,7 +81,34 @@ def wrong_output(
             "add a reference that has it, or --allow nonfinite."
         )
     return Finding(
-        first.kind, "fail", model, message, cause, evidence, next_step, count, time_s, failure=first
+        first.kind,
+        "fail",
+        model,
+        message,
+        cause,
+        evidence,
+        next_step,
+        count,
+        time_s,
+        failure=first,
+        cure=cure,
+    )
+
+
+def invalid_inputs(model: str, first: Failure, count: int, time_s: float) -> Finding:
+    what = "rejected" if first.kind == "error" else "gave NaN for"
+    where = f"{', the first' * (count > 1)} at {when(first)}"
+    return Finding(
+        first.kind,
+        "warn",
+        model,
+        f"it {what} {counted(count, 'new input')}{where}: {first.text}",
+        evidence="A plain CPU session does the same, so those inputs may just be invalid.",
+        next_step="If the model should take the saved input, this is a bug. If not, narrow the "
+        "inputs with --range or --dim.",
+        count=count,
+        time_s=time_s,
+        failure=first,
     )
 
 

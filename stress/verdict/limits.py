@@ -83,7 +83,7 @@ def harness_note(plan: Plan, models: Sequence[ModelReport], gil: bool) -> str | 
             "A larger --batch makes that a smaller share.",
         )
         if not plan.checks_outputs:
-            work, remedy = "drawing inputs", "--compare 1 reuses samples, and is faster."
+            work, remedy = "drawing inputs", "--no-new-inputs reuses samples, and is faster."
         return f"The harness, mostly {work}, took much of the time for {', '.join(slow)}. {remedy}"
     return None
 

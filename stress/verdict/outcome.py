@@ -108,6 +108,10 @@ def what_was_let_through(findings: Sequence[Finding]) -> str:
 
 def what_was_checked(plan: Plan, models: Sequence[ModelReport]) -> str:
     text = counted(sum(model.inferences for model in models), "inference")
+    # A cluster's hosts draw the same inputs, so each model counts once.
+    by_count = sorted(models, key=lambda model: model.distinct_inputs)
+    if inputs := sum({model.name: model.distinct_inputs for model in by_count}.values()):
+        text += f" on {counted(inputs, 'different input')}"
     excused = dict.fromkeys(
         f"{model.name}:{name}"
         for model in models
@@ -115,7 +119,7 @@ def what_was_checked(plan: Plan, models: Sequence[ModelReport]) -> str:
         for name in model.session.excused
     )
     if not plan.checks_outputs:
-        text += " without error; outputs were not checked (--compare 0)"
+        text += " without error or NaN; output values were not checked (--compare 0)"
     elif excused:
         text += (
             f", {sum(model.checked for model in models):,} checked; random outputs excused from "
@@ -127,4 +131,6 @@ def what_was_checked(plan: Plan, models: Sequence[ModelReport]) -> str:
         text += ", every output checked, within the tolerance given"
     else:
         text += ", every output checked bit for bit"
+    if noisy := dict.fromkeys(m.name for m in models if m.session and m.session.fixed_noise):
+        text += f"; fixed noise stood in for the random operators of {', '.join(noisy)}"
     return text

@@ -6,16 +6,19 @@ from collections.abc import Callable
 from itertools import cycle
 from typing import NamedTuple
 
+import numpy as np
+
 from stress.runtime.ort import error_text
 from stress.runtime.session import Session
-from stress.schema.facts import Phase
+from stress.schema.facts import Difference, Phase
 from stress.system.cpus import running_on
 from stress.system.status import WorkerStatus
-from stress.tensors.differences import differences, same_bits
-from stress.tensors.types import Value, Values, copied
+from stress.tensors.differences import same_bits
+from stress.tensors.types import Value, Values, copy_of
 from stress.workload.checker import Checker, Fault
 from stress.workload.episodes import Episode, Step, Workload
 from stress.workload.failures import CallId, FailureLog
+from stress.workload.sequence import shuffles
 
 ROUNDS = 3
 RANDOM_ROUNDS = 24  # an output that is rarely random must get the chance to vary
@@ -27,6 +30,14 @@ class Result(NamedTuple):
     call: CallId
     outputs: Values
     seconds: float
+    damage: list[Difference]  # to its inputs
+
+
+class ThrowawayFaults(NamedTuple):
+    """Of the throwaway session's calls, which are the process's first."""
+
+    errors: list[tuple[CallId, str]]  # for inputs that then ran
+    results: list[tuple[CallId, Values]]  # each to be held to its step's baseline
 
 
 class NoBaseline(Exception):
@@ -61,30 +72,55 @@ class BaselineTaker:
             self.visit(cpus[1:])
         excused = set(filter(self.varies, self.workload.random_outputs))
         checker = Checker(self.workload, excused, doubt)
-        chosen = {step: consensus(results, checker) for step, results in self.results.items()}
+        with running_on(cpus[:1]):
+            chosen = {step: self.consensus(step, checker) for step in self.results}
         own_faults = {step: checker.set_baseline(step, chosen[step].outputs) for step in chosen}
-        if checks_outputs:
-            for step, baseline in chosen.items():
-                self.record(baseline, own_faults[step], checker)
-                for result in self.results[step]:
-                    if result.outputs is not baseline.outputs:
-                        self.record(result, checker.faults(step, result.outputs), checker)
+        for step, baseline in chosen.items():
+            self.record(baseline, own_faults[step], checker)
+            for result in self.results[step]:
+                if result.damage:
+                    self.record(
+                        result, [Fault("mismatch", result.damage, step.baseline, True)], checker
+                    )
+                elif result.outputs is not baseline.outputs:
+                    self.record(result, checker.faults(step, result.outputs), checker)
         return checker
 
     def repeat(self) -> None:
-        deadline = time.monotonic() + BUDGET_S
+        """Each round has another order, so that no baseline owes anything to the call before."""
+        deadline, episodes = time.monotonic() + BUDGET_S, self.workload.episodes
+        rng = np.random.default_rng(self.workload.source.key)
+        order = [*reversed(range(len(episodes) - 1)), len(episodes) - 1]
         for turn in range(1, RANDOM_ROUNDS):
             all_varied = all(map(self.varies, self.workload.random_outputs))
             if turn >= ROUNDS and (all_varied or time.monotonic() > deadline):
                 return
-            for number, episode in enumerate(self.workload.episodes):
-                first_repeat = turn == 1 and number == 0
-                if time.monotonic() < deadline or first_repeat or self.is_disputed(episode):
-                    self.run(episode)
+            for position, number in enumerate(order):
+                if time.monotonic() < deadline or (turn, position) == (1, 0):
+                    self.run(episodes[number])
+            order = shuffles(len(episodes), len(episodes), order[-1], rng)[: len(episodes)]
 
-    def is_disputed(self, episode: Episode) -> bool:
-        results = map(self.results.__getitem__, episode.steps)
-        return any(each[-1].outputs is not each[0].outputs for each in results)
+    def consensus(self, step: Step, checker: Checker) -> Result:
+        """The first result or, after a dispute, what the step gives when it follows itself."""
+        results = self.results[step]
+        if not all(checker.agree(results[0].outputs, later.outputs) for later in results[1:]):
+            for _ in range(3):
+                for each in self.workload.leading_to(step):
+                    self.attempt(each)
+            if checker.agree(results[-2].outputs, results[-1].outputs):
+                return results[-1]
+        return results[0]
+
+    def take_throwaways(self, calls: ThrowawayFaults, checker: Checker) -> None:
+        """A fault that every session has was counted in this one, and is not counted again."""
+        for call, text in calls.errors if not self.errors else ():
+            self.errors[self.log.error(call, text)] += 1
+        if not self.failures["mismatch"]:
+            for call, outputs in calls.results:
+                if wrong := checker.mismatches(call.step, outputs):
+                    self.log.note(in_throwaway=True)
+                    faults = [Fault("mismatch", wrong, call.step.baseline)]
+                    self.record(Result(call, outputs, 0.0, []), faults, checker)
 
     def visit(self, cpus: tuple[int, ...]) -> None:
         """One episode on each other CPU, so that even a run of one inference has seen them all."""
@@ -109,17 +145,17 @@ class BaselineTaker:
         started = time.perf_counter()
         try:
             with self.status.showing(phase, self.calls, step.sample):
-                returned = self.session.run(step.inputs)
+                returned = self.session.run(step.fed)
         except Exception as error:
-            self.errors[self.log.error(call, error_text(error), step.inputs)] += 1
+            self.errors[self.log.error(call, error_text(error))] += 1
             return False
         seconds = time.perf_counter() - started
         if results and same_bits(list(results[0].outputs.values()), list(returned.values())):
             outputs = results[0].outputs  # equal results share one copy
         else:
-            outputs = {name: copied(value) for name, value in returned.items()}
+            outputs = copy_of(returned)
         self.session.spoil(returned.values())
-        results.append(Result(call, outputs, seconds))
+        results.append(Result(call, outputs, seconds, step.repair_inputs()))
         return True
 
     def varies(self, output: str) -> bool:
@@ -146,13 +182,3 @@ def odd_ones_out(values: list[Value]) -> int:
     differing = sum(not same_bits(first, value) for value in later)
     later_agree = all(same_bits(later[0], value) for value in later)
     return min(differing, 1) if later_agree else differing
-
-
-def consensus(results: list[Result], checker: Checker) -> Result:
-    """The first result, unless the next two agree that it was wrong."""
-
-    def agree(one: Result, other: Result) -> bool:
-        return not differences(checker.checked_part(one.outputs), other.outputs, checker.tolerance)
-
-    outvoted = len(results) > 2 and agree(*results[1:3]) and not agree(*results[:2])
-    return results[1] if outvoted else results[0]

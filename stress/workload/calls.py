@@ -1,13 +1,16 @@
 """Everything that one inference needs, made ready in advance so that the loop only calls it."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from stress.runtime.session import Session
+from stress.schema.facts import Difference
+from stress.schema.plan import Tolerance
 from stress.schema.units import KB
-from stress.tensors.differences import differences, same_bits, size_of
+from stress.tensors.differences import differences, digest, same_bits, size_of
 from stress.tensors.poison import TELLING_BYTES
 from stress.tensors.quantize import dequantized, quantize
 from stress.tensors.types import Value, Values, shapes_of
@@ -24,80 +27,80 @@ class Call(NamedTuple):
     run: Callable[[], object]  # the timed part
     differs: Callable[[], object]  # true unless the outputs are bit for bit the baseline
     outputs: Callable[[], Values]
+    repair: Callable[[], list[Difference]]  # returns what was written outside the outputs
+
+    def make(self) -> Values:
+        """Outside the measuring loop."""
+        if self.before:
+            self.before()
+        self.run()
+        return self.outputs()
 
 
-def make_calls(session: Session, checker: Checker, steps: Sequence[Step]) -> list[Call]:
-    """One call for each of these steps, to be run round and round in this order."""
-    make = bound_calls if checker.workload.bindable and not checker.excused else allocating_calls
-    return [with_conversions(call, checker.workload) for call in make(session, checker, steps)]
+class CallMaker:
+    """Makes calls for one worker. They share their output buffers, and may run in any order."""
 
+    def __init__(self, checker: Checker, steps: Sequence[Step]) -> None:
+        self.checker, self.workload = checker, checker.workload
+        self.binds = self.workload.bindable and not checker.excused
+        self.poisons = could_pass_unwritten([step.baseline for step in steps], checker.tolerance)
+        self.buffers: dict[object, OutputBuffer] = {}
+        self.held: list[Value] = []  # the outputs of the last call that allocates its own
 
-def bound_calls(session: Session, checker: Checker, steps: Sequence[Step]) -> list[Call]:
-    sharing: dict[object, list[Step]] = {}
-    for step in steps:
-        sharing.setdefault(shapes_of(step.baseline), []).append(step)
-    calls = {}
-    for group in sharing.values():
-        buffer = OutputBuffer(group[0].baseline)
-        for previous, step in zip([group[-1], *group], group, strict=False):
-            risky = could_pass_unwritten(step.baseline, previous.baseline, checker)
-            poison = buffer.poisoner(step.baseline) if risky else None
-            run = session.bound(step.inputs, buffer.views)
-            differs = buffer.differs_from(step.baseline)
-            calls[step] = Call(step, poison, run, differs, buffer.views.copy)
-        buffer.poisoner(group[0].baseline)()  # the first call must not find its answer either
-    return [calls[step] for step in steps]
+    def call(self, session: Session, step: Step) -> Call:
+        call = self.bound(session, step) if self.binds else self.allocating(session, step)
+        return with_conversions(call, self.workload)
 
+    def buffer_for(self, baseline: Values) -> OutputBuffer:
+        if (shapes := shapes_of(baseline)) not in self.buffers:
+            self.buffers[shapes] = OutputBuffer(baseline)
+            self.buffers[shapes].poisoner(baseline)()
+        return self.buffers[shapes]
 
-def could_pass_unwritten(expected: Values, previous: Values, checker: Checker) -> bool:
-    """Whether the previous answer, left where it is, would be taken for this one."""
-    size = size_of(expected)
-    found = differences(expected, previous, checker.tolerance)
-    if len(found) < len(expected):
-        return True
-    # Where it is cheap, poison also shows a single unwritten element for what it is.
-    return size < TELLING_BYTES or (size <= SMALL and any(d.differing < d.size for d in found))
-
-
-def allocating_calls(session: Session, checker: Checker, steps: Sequence[Step]) -> list[Call]:
-    """For strings, containers, devices and shapes that depend on the data."""
-    held: list[Value] = []
-
-    def spoil() -> None:
-        session.spoil(held)
-        held.clear()
-
-    def outputs() -> Values:
-        return dict(zip(session.output_names, held, strict=True))
-
-    def call(previous: Step, step: Step) -> Call:
-        infer, expected = session.runner(step.inputs), list(step.baseline.values())
-        risky = could_pass_unwritten(step.baseline, previous.baseline, checker)
+    def bound(self, session: Session, step: Step) -> Call:
+        buffer = self.buffer_for(step.baseline)
         return Call(
             step,
-            spoil if risky else held.clear,
-            lambda: held.extend(infer()),
-            lambda: checker.excused or not all(map(same_bits, expected, held)),
-            outputs,
+            buffer.poisoner(step.baseline) if self.poisons else None,
+            session.bound(step.fed, buffer.views),
+            buffer.differs_from(buffer.image_of(step.baseline)),
+            buffer.views.copy,
+            lambda: buffer.repair_guards() + step.repair_inputs(),
         )
 
-    return list(map(call, [steps[-1], *steps], steps))
+    def allocating(self, session: Session, step: Step) -> Call:
+        """For strings, containers, devices and shapes that depend on the data."""
+        held, infer, has_excused = self.held, session.runner(step.fed), bool(self.checker.excused)
+
+        def spoil() -> None:
+            session.spoil(held)
+            held.clear()
+
+        def differs() -> bool:
+            baseline = step.baseline.values()
+            return has_excused or not baseline or not all(map(same_bits, baseline, held))
+
+        return Call(
+            step,
+            spoil if self.poisons else held.clear,
+            lambda: held.extend(infer()),
+            differs,
+            lambda: dict(zip(session.output_names, held, strict=True)),
+            step.repair_inputs,
+        )
 
 
-def unchecked_call(session: Session, step: Step, inputs: Callable[[], Values]) -> Call:
-    """For --compare 0: new inputs every time, and no look at what comes out."""
-    infer: Callable[[], list[Value]] = list
-    held: list[Value] = []
-
-    def before() -> None:
-        nonlocal infer
-        held.clear()
-        infer = session.runner(inputs())
-
-    def outputs() -> Values:
-        return dict(zip(session.output_names, held, strict=True))
-
-    return Call(step, before, lambda: held.extend(infer()), lambda: False, outputs)
+def could_pass_unwritten(baselines: Sequence[Values], tolerance: Tolerance | None) -> bool:
+    """Whether an earlier answer, left where it is, could be taken for a later one."""
+    if tolerance or len(baselines) < 2 or len(set(map(shapes_of, baselines))) > 1:
+        return True
+    size = size_of(baselines[0])
+    for name in baselines[0]:
+        if len({digest([{name: baseline[name]}]) for baseline in baselines}) < len(baselines):
+            return True
+    # Where it is cheap, poison also shows a single unwritten element for what it is.
+    found = (d for pair in pairwise(baselines[:8]) for d in differences(*pair, None))
+    return size < TELLING_BYTES or (size <= SMALL and any(d.differing < d.size for d in found))
 
 
 def with_conversions(call: Call, workload: Workload) -> Call:

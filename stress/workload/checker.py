@@ -1,16 +1,24 @@
 """Find what is wrong with outputs that are not bit for bit their baseline."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from stress.schema.facts import Difference, FailureKind
 from stress.schema.plan import Tolerance
-from stress.tensors.differences import Band, describe, difference, leaves, nonfinite
-from stress.tensors.poison import TELLING_BYTES, is_unwritten, left_over_from
+from stress.tensors.differences import (
+    Band,
+    describe,
+    difference,
+    differences,
+    largest_magnitude,
+    leaves,
+    nonfinite,
+)
+from stress.tensors.poison import TELLING_BYTES, left_over_from
 from stress.tensors.quantize import dequantized
-from stress.tensors.types import Array, Value, Values, dtype_name, is_integer
+from stress.tensors.types import Value, Values, dtype_name, is_integer
 from stress.workload.episodes import Step, Workload
 
 
@@ -18,6 +26,7 @@ class Fault(NamedTuple):
     kind: FailureKind
     differences: list[Difference]
     expected: Values
+    is_overwrite: bool = False
 
 
 class Checker:
@@ -40,14 +49,15 @@ class Checker:
         return faults
 
     def faults(self, step: Step, actual: Values) -> list[Fault]:
-        wrong = self.mismatches(step, actual)
-        faults = [Fault("mismatch", wrong, step.baseline)] if wrong else []
+        if wrong := self.mismatches(step, actual):
+            return [Fault("mismatch", wrong, step.baseline)]
         if step.baseline_is_faulty:
-            return faults
-        if not wrong:  # within tolerance of the baseline may still be too far from the reference
-            return nonfinite_faults(step, actual, self.excused) + self.missed(step, actual)
-        broken = nonfinite_faults(step, actual, set(actual))
-        return faults if broken and is_unwritten(step.baseline, actual) else faults + broken
+            return []
+        # Within tolerance of the baseline may still be too far from the reference.
+        return nonfinite_faults(step, actual, self.excused) + self.missed(step, actual)
+
+    def agree(self, one: Values, other: Values) -> bool:
+        return not differences(self.checked_part(one), other, self.tolerance)
 
     def mismatches(self, step: Step, actual: Values) -> list[Difference]:
         found = (
@@ -110,11 +120,13 @@ class Checker:
                     f"Lower {flags} to well under the size of its values.",
                 )
 
-    def held_sample(self, step: Step, actual: Values) -> int | None:
+    def held_sample(self, step: Step, actual: Values, previous: Step | None = None) -> int | None:
         """The sample whose baseline these wrong values come from, if there is one."""
-        for other in self.workload.steps:
-            if other is not step and left_over_from(
-                other.baseline, step.baseline, actual, TELLING_BYTES
+        for other in filter(None, (previous, *self.workload.steps)):
+            if (
+                other is not step
+                and other.baseline
+                and left_over_from(other.baseline, step.baseline, actual, TELLING_BYTES)
             ):
                 return other.sample
         return None
@@ -129,7 +141,7 @@ def nonfinite_faults(step: Step, actual: Values, names: set[str]) -> list[Fault]
     return [Fault("nonfinite", found, step.baseline)] if found else []
 
 
-def without(values: Values, names: set[str]) -> Values:
+def without(values: Values, names: Collection[str]) -> Values:
     return {name: value for name, value in values.items() if name not in names}
 
 
@@ -140,20 +152,6 @@ def other_form(name: str, expected: Value, actual: Value) -> Difference | None:
         if (wanted.dtype, wanted.ndim) != (got.dtype, got.ndim):
             return Difference(label, f"expected {describe(wanted)}, got {describe(got)}")
     return None
-
-
-def numbers_in(value: Value) -> Iterator[Array]:
-    """The finite numbers of a value, as float64."""
-    for _, array in leaves("", value):
-        if not array.dtype.hasobject and array.dtype != bool:
-            numbers = array.astype(np.float64)
-            yield numbers[np.isfinite(numbers)]
-
-
-def largest_magnitude(value: Value) -> float:
-    return max(
-        (float(np.abs(numbers).max(initial=0)) for numbers in numbers_in(value)), default=0.0
-    )
 
 
 def accepts_zeros(expected: Value, tolerance: Tolerance) -> bool:

@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from stress.samples.new import NewInputs
 from stress.samples.source import SampleSource
-from stress.schema.facts import ModelInfo, Origin
-from stress.tensors.differences import Band, digest
-from stress.tensors.types import Values
+from stress.schema.facts import FIRST_NEW, Difference, ModelInfo, Origin
+from stress.tensors.differences import Band, difference, digest, leaves, same_bits
+from stress.tensors.types import Values, copy_of
+from stress.workload.shapes import ShapeClasses
 
 
 @dataclass(eq=False)
@@ -15,7 +20,7 @@ class Step:
     """One call of an episode, and what its outputs are held to."""
 
     sample: int  # the number of the sample that its episode starts from
-    inputs: Values
+    inputs: Values  # never handed to the runtime, which might write into them
     reference: Values = field(default_factory=dict)
     may_be_nan: set[str] = field(default_factory=set)  # names of outputs
     may_be_infinite: set[str] = field(default_factory=set)
@@ -24,6 +29,32 @@ class Step:
     baseline_is_faulty: bool = False
     bands: dict[str, Band] = field(default_factory=dict)
 
+    @property
+    def is_new(self) -> bool:
+        return self.sample >= FIRST_NEW
+
+    @cached_property
+    def fed(self) -> Values:
+        """The copy of the inputs that the runtime gets."""
+        return copy_of(self.inputs)
+
+    def repair_inputs(self) -> list[Difference]:
+        """Returns what a call had written into them."""
+        return repaired(self.inputs, self.fed)
+
+
+def repaired(original: Values, fed: Values) -> list[Difference]:
+    found = []
+    for name, value in original.items():
+        if not same_bits(value, fed[name]) and (change := difference(name, value, fed[name], None)):
+            summary = f"a call wrote into it; {change.summary}"
+            found.append(replace(change, summary=summary, is_input=True, roundings=None))
+            for (_, source), (_, target) in zip(
+                leaves(name, value), leaves(name, fed[name]), strict=True
+            ):
+                target[...] = source
+    return found
+
 
 class Episode(NamedTuple):
     """Calls that depend on each other. A plain sample is an episode of one step."""
@@ -31,21 +62,28 @@ class Episode(NamedTuple):
     origin: Origin
     steps: tuple[Step, ...]
 
-    def up_to(self, step: Step) -> "Episode":
-        return self._replace(steps=self.steps[: self.steps.index(step) + 1])
-
 
 class Workload(NamedTuple):
     info: ModelInfo
     source: SampleSource
-    episodes: list[Episode]  # by sample number
+    episodes: list[Episode]  # the anchors, by sample number
     rotated: list[Episode]  # those that workers run
     random_outputs: set[str]
     bindable: bool  # outputs can go to preallocated buffers
+    new_inputs: NewInputs | None = None
+    shape_classes: ShapeClasses | None = None
+    content: bytes | None = None  # the model with fixed noise, in the place of its file
+    noisy_outputs: frozenset[str] = frozenset()  # left out of references and recordings
+    dropped_references: bool = False
 
     @property
     def steps(self) -> list[Step]:
         return steps_of(self.episodes)
+
+    def leading_to(self, step: Step) -> tuple[Step, ...]:
+        """The steps of its episode, up to and with this one."""
+        steps = self.episodes[step.sample].steps if 0 <= step.sample < len(self.episodes) else ()
+        return steps[: steps.index(step) + 1] if step in steps else (step,)
 
 
 def steps_of(episodes: Sequence[Episode]) -> list[Step]:

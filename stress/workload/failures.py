@@ -11,18 +11,20 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stress.schema.facts import Evidence, Failure, FailureKind, Phase, largest
+from stress.schema.facts import Difference, Evidence, Failure, FailureKind, Phase, largest
 from stress.schema.plan import ModelPlan
 from stress.schema.units import MB, timestamp
 from stress.system.cpus import current_cpu
+from stress.system.status import NO_SAMPLE
 from stress.tensors.differences import size_of
 from stress.tensors.formats import write_npz
-from stress.tensors.types import Values
+from stress.tensors.types import Values, copy_of
 from stress.workload.checker import Fault
 from stress.workload.episodes import Step
 
 KEPT_PER_KIND = 3
 ERROR_GROUPS = 10
+LAST_INPUTS = "before/last"
 OTHER_ERRORS = "(other messages)"
 LARGE_BUNDLE = 32 * MB  # a model's first bundle may be larger, and later ones not
 
@@ -35,6 +37,8 @@ class CallId(NamedTuple):
     worker: int
     step: Step
     opens_session: bool = False
+    previous: Step | None = None  # of the call before it
+    cpu: int | None = None  # if it was not made just now
 
 
 class FailureLog:
@@ -52,11 +56,12 @@ class FailureLog:
         self.first_mismatch: CallId | None = None
         self.mismatched_outputs: set[str] = set()  # in the first mismatch
         self.first_cpu: int | None = None
+        self.kept_mismatches: list[tuple[Failure, Step, Values]] = []
         self.evidence = Evidence()
 
     def wrong(self, call: CallId, faults: list[Fault], actual: Values) -> bool:
         """Returns whether this is the model's first mismatch, which triage will look into."""
-        cpu, first = current_cpu(), False
+        cpu, first = current_cpu() if call.cpu is None else call.cpu, False
         with self.lock:
             if faults[0].kind == "mismatch":
                 if first := self.first_mismatch is None:
@@ -66,6 +71,8 @@ class FailureLog:
                 self.evidence = replace(
                     seen,
                     mismatches=seen.mismatches + 1,
+                    overwrote=seen.overwrote or faults[0].is_overwrite,
+                    roundings=largest([seen.roundings, *(d.roundings for d in found)]),
                     on_first_call=seen.on_first_call + call.opens_session,
                     atol_needed=largest([seen.atol_needed, *(d.atol_needed for d in found)]),
                     rtol_needed=largest([seen.rtol_needed, *(d.rtol_needed for d in found)]),
@@ -78,14 +85,35 @@ class FailureLog:
                         "expected": fault.expected,
                         "actual": actual,
                     }
+                    if call.previous and fault.kind == "mismatch":
+                        files[LAST_INPUTS] = call.previous.inputs
                     bundle = bundle or self.save(fault.kind, files)
                 if self.is_worst_miss(fault) or keep:
                     failure = failure_at(call, fault.kind, cpu, bundle if keep else None)
                     failure = replace(failure, differences=tuple(fault.differences))
                     self.send(failure)
+                    if keep and fault.kind == "mismatch" and size_of(actual) <= LARGE_BUNDLE:
+                        self.kept_mismatches.append((failure, call.step, copy_of(actual)))
         return first
 
-    def error(self, call: CallId, text: str, inputs: Values) -> str:
+    def reverse(
+        self, failure: Failure, right: Values, wrong: Values, found: list[Difference]
+    ) -> None:
+        """Correct a mismatch whose baseline turned out to be the wrong side."""
+        with suppress(OSError):
+            for name, values in (("expected", right), ("actual", wrong)):
+                if self.folder and failure.bundle:
+                    write_npz(self.folder / failure.bundle / f"{name}.npz", values)
+        self.send(replace(failure, differences=tuple(found)))
+
+    def invalid(self, call: CallId, kind: FailureKind, text: str) -> None:
+        with self.lock:
+            if self.has_room(f"invalid {kind}"):
+                bundle = self.save("invalid", {"inputs": call.step.inputs})
+                failure = failure_at(call, kind, None, bundle)
+                self.send(replace(failure, text=text, invalid=True))
+
+    def error(self, call: CallId, text: str) -> str:
         """Returns the message that this error is counted under."""
         group = re.sub(r"\b0x[0-9a-fA-F]{6,}", "0x...", text)
         with self.lock:
@@ -93,7 +121,11 @@ class FailureLog:
                 if len(self.messages) >= ERROR_GROUPS:
                     return OTHER_ERRORS
                 self.messages.add(group)
-                bundle = self.save("error", {"inputs": inputs}) if self.has_room("error") else None
+                bundle = (
+                    self.save("error", {"inputs": call.step.inputs})
+                    if self.has_room("error")
+                    else None
+                )
                 failure = failure_at(call, "error", current_cpu(), bundle)
                 self.send(replace(failure, text=group))
         return group
@@ -118,11 +150,11 @@ class FailureLog:
         with self.lock:
             self.evidence = replace(self.evidence, **seen)
 
-    def has_room(self, kind: FailureKind) -> bool:
+    def has_room(self, kind: str) -> bool:
         self.kept[kind] += 1
         return self.kept[kind] <= KEPT_PER_KIND
 
-    def save(self, kind: FailureKind, files: dict[str, Values]) -> str | None:
+    def save(self, kind: str, files: dict[str, Values]) -> str | None:
         folder = self.folder
         if not folder or (self.bundles and sum(map(size_of, files.values())) > LARGE_BUNDLE):
             return None
@@ -136,5 +168,6 @@ class FailureLog:
 
 
 def failure_at(call: CallId, kind: FailureKind, cpu: int | None, bundle: str | None) -> Failure:
+    sample = None if call.step.sample == NO_SAMPLE else call.step.sample
     now, label = timestamp("milliseconds"), call.phase.label
-    return Failure(kind, label, call.number, call.worker, call.step.sample, now, cpu, bundle=bundle)
+    return Failure(kind, label, call.number, call.worker, sample, now, cpu, bundle=bundle)

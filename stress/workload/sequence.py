@@ -1,57 +1,165 @@
-"""What one worker calls next. It knows nothing of time, and the worker nothing of samples."""
+"""What one worker calls next. It knows nothing of time, and the worker nothing of samples.
 
+A round has two parts. First each of a batch of new inputs runs once. Then each runs again, in
+another order and between anchors. With no new inputs, a round is anchors alone.
+"""
+
+import operator
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import cycle
+from itertools import chain
+from typing import Literal, cast
+
+import numpy as np
 
 from stress.runtime.session import Session
-from stress.samples.source import fresh_origin
-from stress.schema.facts import Phase
-from stress.system.status import NUMBER, PHASE, WorkerStatus
-from stress.tensors.types import Values
-from stress.workload.calls import Call, make_calls, unchecked_call, with_conversions
+from stress.schema.facts import FIRST_NEW
+from stress.workload.batches import DrawnBatch, SlidingBatch
+from stress.workload.buffers import call_each
+from stress.workload.calls import Call, CallMaker
 from stress.workload.checker import Checker
 from stress.workload.episodes import Step, steps_of
 
 # What the measuring loop unpacks. A plain tuple, since a named one takes longer to unpack.
 LoopItem = tuple[int, Callable[[], object] | None, Callable[[], object], Callable[[], object], Call]
+Part = Literal["anchors", "firsts", "repeats"]
+
+ANCHORS_PER_REPEAT = 3
+CALLS_PER_NEW_INPUT = ANCHORS_PER_REPEAT + 2
 
 
 class CallSequence:
     def __init__(
-        self, checker: Checker, worker: int, status: WorkerStatus, checks_outputs: bool
+        self, checker: Checker, worker: int, batch_size: int, note_shape: Callable[[int], None]
     ) -> None:
-        self.checker, self.workload, self.checks_outputs = checker, checker.workload, checks_outputs
-        self.worker, self.workers, self.status = worker, checker.model.workers, status
-        # With episodes of its own, a worker cannot be handed a right answer that another left.
-        every = self.workload.rotated
-        self.episodes = every[worker :: self.workers] if len(every) >= 2 * self.workers else every
+        self.workload, self.batch_size, self.note_shape = checker.workload, batch_size, note_shape
+        # With anchors of its own, a worker cannot be handed a right answer that another left.
+        every, workers = self.workload.rotated, checker.model.workers
+        self.episodes = every[worker::workers] if len(every) >= 2 * workers else every
+        self.maker = CallMaker(checker, steps_of(self.episodes))
+        self.rng = np.random.default_rng([*self.workload.source.key, worker, 2])
+        self.batch: DrawnBatch | None = None
+        if source := self.workload.new_inputs:
+            slides = source.slides and self.maker.binds
+            self.batch = (
+                SlidingBatch(self.maker, source, batch_size)
+                if slides
+                else DrawnBatch(self.maker, source)
+            )
+        # The episodes that `order` picks from: the anchors, then each new input twice.
+        self.table: list[tuple[LoopItem, ...]] = []
+        self.part: Part = "anchors"
+        self.order: list[int] = []
+        self.items: list[LoopItem] = []
         self.upcoming: Iterator[LoopItem] = iter(())
+        self.count = 0  # of new inputs in this round
+        self.coming_anchors: list[int] = []
+        self.last_anchor = -1
 
-    def bind(self, session: Session, last_sample: int) -> None:
-        """Start after the sample whose answer may still lie in the runtime's own buffers."""
+    @property
+    def done(self) -> int:
+        """Calls of this part that have been made."""
+        return len(self.items) - operator.length_hint(self.upcoming)
+
+    @property
+    def is_spent(self) -> bool:
+        return not operator.length_hint(self.upcoming)
+
+    def follow(self, sample: int) -> None:
+        """Do not begin with this sample, whose answer may lie in the runtime's own buffers."""
         samples = [episode.steps[0].sample for episode in self.episodes]
-        first = samples.index(last_sample) + 1 if last_sample in samples else 0
-        steps = steps_of([*self.episodes[first:], *self.episodes[:first]])
-        if self.checks_outputs:
-            calls = make_calls(session, self.checker, steps)
-        else:
-            calls = [self.unchecked(session, step) for step in steps]
-        self.upcoming = cycle([(c.step.sample, c.before, c.run, c.differs, c) for c in calls])
+        self.last_anchor = samples.index(sample) if sample in samples else -1
 
-    def release(self) -> None:
-        """Let go of the session."""
-        self.upcoming = iter(())
+    def bind(self, session: Session, done: int = 0) -> None:
+        """Make the calls for this session, and go on after `done` of the part's calls."""
+        calls = ([self.maker.call(session, step) for step in each.steps] for each in self.episodes)
+        self.table = [tuple(map(self.item, episode)) for episode in calls]
+        if self.batch:
+            self.batch.bind(session)
+            self.list_batch(self.batch)
+        self.start(self.part, self.order)
+        self.upcoming = iter(self.items[done:])
 
-    def unchecked(self, session: Session, step: Step) -> Call:
-        call = unchecked_call(session, step, partial(self.inputs_now, step))
-        return with_conversions(call, self.workload)
+    def release(self) -> int:
+        """Let go of the session. Returns how many of the part's calls were made."""
+        done, self.table, self.items, self.upcoming = self.done, [], [], iter(())
+        if self.batch:
+            self.batch.release()
+        return done
 
-    def inputs_now(self, step: Step) -> Values:
-        """The inputs of the call that is in flight."""
-        if self.checks_outputs:
-            return step.inputs
-        cells, origin = self.status.cells, self.workload.episodes[step.sample].origin
-        call = cells[NUMBER] if cells[PHASE] == Phase.INFERENCE else -cells[NUMBER]
-        fresh = fresh_origin(origin, self.worker, self.workers, call)
-        return step.inputs | self.workload.source.draw(fresh)
+    def start_anchors(self) -> None:
+        self.count = 0
+        self.start("anchors", self.anchors(CALLS_PER_NEW_INPUT * self.batch_size))
+
+    def start_firsts(self, session: Session, batch: int, count: int) -> None:
+        assert self.batch
+        if self.batch.draw(session, batch, count):
+            self.list_batch(self.batch)
+        self.count, first = count, len(self.episodes)
+        self.start("firsts", list(range(first, first + count)))
+
+    def start_repeats(self) -> None:
+        order = np.empty((self.count, ANCHORS_PER_REPEAT + 1), np.int64)
+        order[:, :-1] = np.reshape(self.anchors(self.count * ANCHORS_PER_REPEAT), (self.count, -1))
+        order[:, -1] = self.first_repeat + self.rng.permutation(self.count)
+        self.start("repeats", order.ravel().tolist())
+
+    def start_last_repeats(self) -> None:
+        """Only what it takes to leave no new input unchecked."""
+        places = sorted(self.unrepeated(), reverse=True)
+        self.count = self.done if self.part == "firsts" else self.count
+        self.start(
+            "repeats", [*self.anchors(bool(places)), *(self.first_repeat + n for n in places)]
+        )
+
+    def start(self, part: Part, order: list[int]) -> None:
+        self.part, self.order = part, order
+        self.items = list(chain.from_iterable(map(self.table.__getitem__, order)))
+        self.upcoming = iter(self.items)
+
+    def unrepeated(self) -> list[int]:
+        """The places of the new inputs that have run only once."""
+        if self.part == "firsts":
+            return list(range(self.done))
+        return [item[0] - FIRST_NEW for item in self.items[self.done :] if item[0] >= FIRST_NEW]
+
+    def previous_step(self) -> Step | None:
+        """That of the call before the one that was made last."""
+        return self.items[self.done - 2][-1].step if self.done > 1 else None
+
+    def anchor_calls(self) -> Iterator[Call]:
+        return (item[-1] for episode in self.table[: len(self.episodes)] for item in episode)
+
+    @property
+    def first_repeat(self) -> int:
+        return len(self.episodes) + (len(self.batch.firsts) if self.batch else 0)
+
+    def list_batch(self, batch: DrawnBatch) -> None:
+        self.table[len(self.episodes) :] = [
+            (self.item(c),) for c in (*batch.firsts, *batch.repeats)
+        ]
+
+    def item(self, call: Call) -> LoopItem:
+        before = call.before
+        if classes := self.workload.shape_classes:
+            note = partial(self.note_shape, classes.classify(call.step.inputs))
+            before = partial(call_each, (before, note)) if before else note
+        return call.step.sample, before, call.run, call.differs, call
+
+    def anchors(self, count: int) -> list[int]:
+        while len(self.coming_anchors) < count:
+            after = self.coming_anchors[-1] if self.coming_anchors else self.last_anchor
+            self.coming_anchors += shuffles(len(self.episodes), count, after, self.rng)
+        taken, self.coming_anchors = self.coming_anchors[:count], self.coming_anchors[count:]
+        self.last_anchor = taken[-1] if taken else self.last_anchor
+        return taken
+
+
+def shuffles(size: int, least: int, after: int, rng: np.random.Generator) -> list[int]:
+    """Shuffles of range(size), one after another, in which no number follows itself."""
+    if size < 3:
+        return [(after + 1 + n) % size for n in range(2 * least)]
+    rows = rng.permuted(np.tile(np.arange(size), (least // size + 1, 1)), axis=1)
+    repeats = rows[:, 0] == np.append(after, rows[:-1, -1])
+    rows[repeats, :2] = rows[repeats, 1::-1]
+    return cast(list[int], rows.ravel().tolist())

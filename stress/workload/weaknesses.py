@@ -20,7 +20,9 @@ def weaknesses(checker: Checker) -> Iterator[tuple[str, str]]:
         yield sameness
     if names := {name for step in steps for name in names_with_nan(step.baseline)}:
         yield f"its baseline holds NaN in {', '.join(sorted(names))}", REAL_INPUTS
-    if any(checker.excused & step.reference.keys() for step in steps):
+    if checker.workload.dropped_references or any(
+        checker.excused & step.reference.keys() for step in steps
+    ):
         yield (
             "its random outputs were not compared with their reference",
             "Turn the randomness off.",
@@ -56,7 +58,9 @@ def too_alike(baselines: list[Values], tolerance: Tolerance | None) -> tuple[str
 
 def require_checkable_reference(checker: Checker) -> None:
     model, references = checker.model, [step.reference for step in checker.workload.steps]
-    given = any(references) and not (model.test_case or model.cpu_reference)
+    given = (any(references) or checker.workload.dropped_references) and not (
+        model.test_case or model.cpu_reference
+    )
     if given and not any(map(checker.checked_part, references)):
         raise InputError(
             f"{model.name}: its reference cannot be checked, since those outputs are random. "

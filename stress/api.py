@@ -37,7 +37,7 @@ def run(
     """
     with tempfile.TemporaryDirectory(prefix="modelstress-") as scratch:
         plan = plan_from_arguments(models, options, Path(scratch))
-        if not isinstance(out, str | os.PathLike | None):
+        if not isinstance(out, str | os.PathLike | None) or "\0" in str(out):
             raise InputError(f"out: expected the path of a folder, found {out!r}.")
         job = Job(plan, RunFolder(os.path.abspath(out or new_folder())))
         job.start()

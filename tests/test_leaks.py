@@ -51,6 +51,10 @@ LEAKS = {
     "doubling": (600, lambda t: 2 ** int(1 + t).bit_length()),
     "under-a-sawtooth": (10, lambda t: 50 * (t % 1.5) + 8 * (t // 1.5)),
     "under-a-slow-sawtooth": (3600, lambda t: t % 100 + t / 50),
+    "under-three-teeth": (10, lambda t: 50 * (t % 3) + 40 * (t // 3)),
+    "under-three-long-teeth": (28_800, lambda t: t % 9000 / 10 + 200 * (t // 9000)),
+    "around-one-free": (10, lambda t: 200 * (t < 5) + 18 * t),
+    "around-one-late-free": (28_800, lambda t: 500 * (t < 14_400) + t / 36),
     "under-ripples": (600, lambda t: t / 5 + t % 7),
     "after-a-spike": (60, lambda t: 500 * (3 < t < 4) + max(0, t - 40)),
 }
@@ -67,6 +71,7 @@ HEALTHY = {
     "sawtooth": (10, lambda t: 50 * (t % 1.5)),
     "drifting-sawtooth": (30, lambda t: 50 * (t % 1.49)),
     "one-tooth": (1, lambda t: 50 * (t % 1.5)),
+    "second-tooth": (80, lambda t: t % 50),
     "slow-sawtooth": (630, lambda t: t % 50),
     "hours-of-sawtooth": (28_800, lambda t: t % 701),
 }

@@ -62,6 +62,8 @@ def test_a_baseline_with_no_finite_value_checked_nothing(cli, tmp_path):
         ("x.jsonl", b'{"x":[1,2,3,4]}\n'),
         ("x", b"a,b,c,d\n1,2,3,4\n"),
         ("x.bin", b"0.1,0.2,0.3,0.4\n"),
+        ("x.dat", "µs: 1, 2, 3, 4\n".encode()),
+        ("x.bin", b"a,b,c,d\n1,2,3,4\n"),
         ("x.out", "1 2 3 4".encode("utf-16")),
     ],
 )

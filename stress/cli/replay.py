@@ -20,7 +20,7 @@ saved settings. PATH is a folder under a run's failures/.
 Exits 1 if it fails again, and 2 if the call was not reached or a condition was lacking."""
 OPTIONS = ["count", "duration", "timeout", "load_timeout", "workers", "pin", "intra_threads"]
 OPTIONS += ["custom_ops", "provider", "provider_option", "provider_library", "device_id"]
-OPTIONS += ["session_config", "atol", "rtol", "ref_atol", "ref_rtol", "verbose"]
+OPTIONS += ["session_config", "atol", "rtol", "ref_atol", "ref_rtol", "rate", "verbose"]
 
 
 def main(arguments: Sequence[str], dashboard: Viewer) -> int:

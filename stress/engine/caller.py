@@ -1,6 +1,5 @@
 """The measuring loop that every kind of run goes through."""
 
-import math
 import sys
 from functools import partial
 from time import perf_counter_ns as now
@@ -9,21 +8,16 @@ from stress.engine.meter import Meter
 from stress.engine.model import Model
 from stress.engine.responder import Responder, overwrites
 from stress.engine.round import Round
+from stress.engine.sizing import batch_size, calls_per_new_input
 from stress.runtime.model_file import FileReplaced
 from stress.runtime.ort import error_text
-from stress.schema.facts import Phase
-from stress.schema.units import MB
-from stress.system.limits import cpu_budget
+from stress.schema.facts import BATCH_PLACES, Phase
 from stress.system.status import BATCH, NUMBER, PHASE, SAMPLE
-from stress.tensors.differences import size_of
-from stress.workload.batches import DrawnBatch
 from stress.workload.calls import Call
 from stress.workload.episodes import Step
 from stress.workload.failures import CallId
-from stress.workload.sequence import CALLS_PER_NEW_INPUT, CallSequence
+from stress.workload.sequence import CallSequence
 
-ROUND_MS = 200
-LARGEST_BATCH, BATCH_BYTES = 256, 16 * MB
 INSPECT_EVERY_NS = 250_000_000
 
 
@@ -36,8 +30,10 @@ class Caller:
         self.checks_outputs, self.quota = model.context.plan.checks_outputs, quota
         self.meter = Meter()
         self.responder = Responder(model, model.checker, self.meter)
-        size = batch_size(model, quota)
-        self.sequence = CallSequence(model.checker, worker, size, self.meter.shapes.append)
+        size, self.calls_per_input = batch_size(model, quota), calls_per_new_input(model)
+        self.sequence = CallSequence(
+            model.checker, worker, size, self.calls_per_input - 2, self.meter.shapes.append
+        )
         self.round: Round | None = None
         self.phase, self.number = Phase.WARM_UP, 0
         self.ended = 0  # when the last call returned
@@ -92,7 +88,7 @@ class Caller:
     def start_round(self) -> None:
         sequence, left = self.sequence, self.quota - self.number
         count = min(
-            sequence.batch_size, left // CALLS_PER_NEW_INPUT if self.checks_outputs else left
+            sequence.batch_size, left // self.calls_per_input if self.checks_outputs else left
         )
         if not sequence.batch or count < 1 or self.phase == Phase.WARM_UP:
             sequence.start_anchors()
@@ -110,7 +106,7 @@ class Caller:
             count = sequence.done if sequence.part == "firsts" else sequence.count
             self.meter.new_inputs += ending.close(count)
             if ending.other_shapes:
-                sequence.batch = DrawnBatch(sequence.maker, ending.batch.source)
+                sequence.stop_binding()
 
     def finish(self) -> None:
         """Leave nothing unchecked. These calls are not measured."""
@@ -119,7 +115,7 @@ class Caller:
             self.sequence.start_last_repeats()
             with self.meter.unmeasured():
                 while not self.sequence.is_spent:
-                    self.measure(LARGEST_BATCH + 1, sys.maxsize)
+                    self.measure(BATCH_PLACES + 1, sys.maxsize)
             self.phase, self.ended = phase, ended
         self.close_round()
         self.inspect_anchors()
@@ -193,18 +189,3 @@ class Caller:
         if self.round:
             step, previous = self.round.kept(step), previous and self.round.kept(previous)
         return CallId(self.phase, number, self.worker, step, number == self.opening, previous)
-
-
-def batch_size(model: Model, quota: int) -> int:
-    """How many new inputs a round takes: few enough to be checked soon, in little memory."""
-    plan, own = model.context.plan, model.plan
-    call_ms = model.solo_ms * max(1.0, plan.threads_at_once / cpu_budget())
-    if own.rate:
-        call_ms = max(call_ms, 1000 * own.workers / own.rate)
-    calls = min(ROUND_MS / call_ms, quota, own.reload_every or math.inf)
-    size = max(size_of(step.baseline) for step in model.workload.steps)
-    if not (
-        model.workload.bindable and model.workload.new_inputs and model.workload.new_inputs.slides
-    ):
-        size += 2 * max(size_of(step.inputs) for step in model.workload.steps)
-    return max(1, int(min(calls / CALLS_PER_NEW_INPUT, LARGEST_BATCH, BATCH_BYTES / (size + 1))))

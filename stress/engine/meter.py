@@ -38,8 +38,7 @@ class Meter:
         self.cpu_ns, self.waited_ns = time.thread_time_ns(), waited_for_cpu_ns()
         if waited is None or self.waited_ns is None:
             return self.cpu_ns - ran, None
-        for_turns, self.turn_waits_ns = self.turn_waits_ns, 0
-        return self.cpu_ns - ran, self.waited_ns - waited + for_turns
+        return self.cpu_ns - ran, self.waited_ns - waited
 
     def add_reload(self, unload_ns: int, load_ns: int) -> None:
         self.unloads.append(unload_ns)
@@ -48,7 +47,7 @@ class Meter:
 
     def charge_wait(self, nanoseconds: int) -> None:
         """A wait for a turn counts into the last call, as one for a CPU would have."""
-        if self.service:
+        if self.service and not self.queued:  # a request's latency has it already
             self.service[-1] += nanoseconds
             self.turn_waits_ns += nanoseconds
 
@@ -80,7 +79,7 @@ class Meter:
         ):
             del times[:]
         self.folded, self.unchecked = (Histogram(), Histogram()), 0
-        self.by_shape = defaultdict(Histogram)
+        self.by_shape, self.turn_waits_ns = defaultdict(Histogram), 0
 
     @contextmanager
     def unmeasured(self) -> Iterator[None]:
@@ -107,6 +106,7 @@ class Meter:
             empty,
             cpu_ns=cpu_ns,
             waited_ns=waited_ns,
+            turn_waits_ns=self.turn_waits_ns,
             inferences=service.count,
             checked=checked if checks_outputs else 0,
             new_inputs=self.new_inputs if checks_outputs else 0,

@@ -51,7 +51,7 @@ class Model:
         self.checker: Checker | None = None  # None until it has baselines
         # Batches are numbered from 1, through all stages, and each worker has its own numbers.
         self.batches = [itertools.count(n + 1, self.plan.workers) for n in range(self.plan.workers)]
-        self.last_baseline_sample, self.solo_ms = 0, 0.0
+        self.last_baseline_sample, self.solo_ms, self.is_cpu_bound = 0, 0.0, False
 
     def advance(self, action: Action) -> None:
         """Repeating an action does nothing, skipping one is refused, and a failed one is final."""
@@ -111,7 +111,7 @@ class Model:
                 self.doubt("its outputs hold no finite value, so nothing was checked", REAL_INPUTS)
             record_baselines(plan, self.context.folder, self.checker)
             info = session_info(plan, self.sessions, self.checker, taker.solo_times_ms())
-            self.solo_ms = info.solo_ms
+            self.solo_ms, self.is_cpu_bound = info.solo_ms, taker.is_cpu_bound
             self.context.send(Started(self.index, info))
 
     def doubt(self, reason: str, remedy: str) -> None:

@@ -8,7 +8,7 @@ from stress.schema.facts import BATCH_PLACES, FIRST_NEW, Phase
 from stress.system.cpus import current_cpu
 from stress.tensors.differences import names_with_infinity, names_with_nan
 from stress.tensors.types import Values, copy_of, shapes_of
-from stress.workload.batches import SlidingBatch
+from stress.workload.batches import BoundBatch
 from stress.workload.calls import Call
 from stress.workload.checker import Fault, nonfinite_faults
 from stress.workload.episodes import Step
@@ -105,7 +105,7 @@ class Round:
         place, is_first = call.step.sample - FIRST_NEW, self.sequence.part == "firsts"
         if place in self.rejected:
             return False
-        if isinstance(self.batch, SlidingBatch) and self.has_other_shapes(place, call_id):
+        if isinstance(self.batch, BoundBatch) and self.has_other_shapes(place, call_id):
             return True
         # Once anchors fail too, the input is not in question.
         if self.responder.follows_an_error(call_id) or self.model.sessions.second_opinion(call_id):

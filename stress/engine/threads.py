@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import perf_counter_ns as now
@@ -11,7 +12,7 @@ from stress.engine.model import Model
 from stress.engine.triage import look_on_this_thread
 from stress.engine.turns import SHORT_CALL_MS, THREADS_PER_CPU, Turns
 from stress.engine.worker import ModelWorker
-from stress.engine.worker_thread import WorkerThread
+from stress.engine.worker_thread import WorkerThread, cpus_of
 from stress.schema.errors import InputError
 from stress.schema.messages import Ready
 from stress.system.limits import cpu_budget
@@ -62,13 +63,12 @@ def run_workers(models: list[Model], context: Context) -> None:
     suspensions, one_at_a_time = Suspensions(), threading.Lock()
     outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
 
-    quick = [workers for workers in by_thread if has_short_calls(workers)]
-    cpus = cpu_budget()
-    turns = Turns(len(quick), cpus) if len(quick) > THREADS_PER_CPU * cpus else None
+    turns = turns_by_cpus(by_thread)
 
     def work(workers: list[ModelWorker]) -> None:
         try:
-            thread = WorkerThread(workers, turns if has_short_calls(workers) else None, suspensions)
+            own_turns = turns.get(cpus_of(workers[0])) if has_short_calls(workers) else None
+            thread = WorkerThread(workers, own_turns, suspensions)
             for worker in workers:
                 worker.warm_up()
             thread.run(workers, start.attend())
@@ -96,7 +96,18 @@ def run_workers(models: list[Model], context: Context) -> None:
             left -= 1
 
 
+def turns_by_cpus(by_thread: list[list[ModelWorker]]) -> dict[tuple[int, ...], Turns]:
+    """For each set of CPUs that too many threads with short calls compete for."""
+    threads = Counter(cpus_of(workers[0]) for workers in by_thread if has_short_calls(workers))
+    return {
+        cpus: Turns(count, cpus, at_once)
+        for cpus, count in threads.items()
+        if count > THREADS_PER_CPU * (at_once := min(len(cpus), cpu_budget()))
+    }
+
+
 def has_short_calls(workers: list[ModelWorker]) -> bool:
+    """A call that waits for a device or a lock needs no CPU meanwhile, and so no turn."""
     models = [worker.model for worker in workers]
-    is_special = any(m.plan.rate or m.plan.pin or m.sessions.settings.on_device for m in models)
-    return not is_special and all(model.solo_ms < SHORT_CALL_MS for model in models)
+    on_cpu = all(model.is_cpu_bound and not model.sessions.settings.on_device for model in models)
+    return on_cpu and all(model.solo_ms < SHORT_CALL_MS for model in models)

@@ -6,7 +6,7 @@ Left alone, they starve each other: by the time that one wakes for the GIL, anot
 import threading
 from collections import deque
 
-from stress.system.cpus import ALL_CPUS, current_cpu, move_to
+from stress.system.cpus import current_cpu, move_to
 
 SHORT_CALL_MS = 20.0
 THREADS_PER_CPU = 3  # up to here, the system's own scheduling is fair
@@ -18,9 +18,9 @@ PATIENCE_S = 5.0
 class Turns:
     """Threads run in the order in which they asked, one for each CPU."""
 
-    def __init__(self, threads: int, cpus: int) -> None:
-        self.threads, self.free = threads, cpus
-        self.turn_ns = max(SHORTEST_TURN_NS, min(LONGEST_TURN_NS, ROUND_NS * cpus // threads))
+    def __init__(self, threads: int, cpus: tuple[int, ...], at_once: int) -> None:
+        self.threads, self.cpus, self.free = threads, cpus, at_once
+        self.turn_ns = max(SHORTEST_TURN_NS, min(LONGEST_TURN_NS, ROUND_NS * at_once // threads))
         self.lock = threading.Lock()
         self.waiting: deque[tuple[threading.Lock, int]] = deque()
         self.turns_ended = 0
@@ -45,7 +45,7 @@ class Turns:
         while not gate.acquire(timeout=PATIENCE_S):  # stalled calls hold every CPU's turn
             with self.lock:
                 self.admit(everyone=True)
-        move_to(ALL_CPUS)
+        move_to(self.cpus)
 
     def admit(self, everyone: bool) -> None:
         while self.waiting and (everyone or self.free > 0):

@@ -21,8 +21,7 @@ class WorkerThread:
         self.turns, self.suspensions = turns, suspensions
         first = workers[0]
         model, plan = first.model, first.context.plan
-        number = first.number + (model.first_worker if plan.schedule == "concurrent" else 0)
-        cpus = (model.cpus[number % len(model.cpus)],) if model.plan.pin else model.cpus
+        cpus = cpus_of(first)
         move_to(cpus)
         is_paced = any(worker.model.plan.rate for worker in workers)
         if plan.threads_at_once > len(ALL_CPUS) and not is_paced:
@@ -32,7 +31,9 @@ class WorkerThread:
             # A move can delay a request, or meet a thread of the session's own pool.
             is_cheap = not is_paced and model.sessions.settings.intra_threads == 1
             stay_s = SHORT_STAY_S if is_cheap else LONG_STAY_S
-            self.rotation = CpuRotation(cpus, number, stay_s, plan.duration_s, first.quota)
+            self.rotation = CpuRotation(
+                cpus, thread_number(first), stay_s, plan.duration_s, first.quota
+            )
 
     def run(self, workers: list[ModelWorker], start: int) -> None:
         rotation, turns, suspensions = self.rotation, self.turns, self.suspensions
@@ -60,6 +61,9 @@ class WorkerThread:
                 most = 1
             if idle_ns := min([worker.advance(most, until) for worker in workers]):
                 self.sleep(idle_ns)
+                turn_end = (
+                    now() + turns.turn_ns if turns else NEVER
+                )  # it has had less than its share
             elif rotation and visiting and workers[0].caller.number > calls:
                 rotation.release()
                 visiting = False
@@ -72,3 +76,13 @@ class WorkerThread:
         time.sleep(max(0, nanoseconds) / 1e9)
         if self.turns:
             self.turns.join()
+
+
+def thread_number(worker: ModelWorker) -> int:
+    is_concurrent = worker.context.plan.schedule == "concurrent"
+    return worker.number + (worker.model.first_worker if is_concurrent else 0)
+
+
+def cpus_of(worker: ModelWorker) -> tuple[int, ...]:
+    cpus = worker.model.cpus
+    return (cpus[thread_number(worker) % len(cpus)],) if worker.model.plan.pin else cpus

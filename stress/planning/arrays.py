@@ -54,8 +54,13 @@ def sample_from(item: Any, label: str) -> Values:
 
 def as_value(value: Any, label: str) -> Value:
     """A list of arrays is an ONNX sequence, a dict is a map, and None is an absent optional."""
-    if value is None or isinstance(value, dict):
-        return value
+    if value is None:
+        return None
+    if isinstance(value, dict):
+        items = as_value(list(value.values()), label)
+        if not isinstance(items, np.ndarray):
+            raise wrong_type(label, value)
+        return dict(zip(map(str, value), items.tolist(), strict=True))
     if isinstance(value, list) and any(isinstance(item, np.ndarray | dict) for item in value):
         return [as_value(item, label) for item in value]
     try:

@@ -15,10 +15,11 @@ from stress.runtime.installed import installed_version, may_name_a_file
 from stress.schema.errors import InputError
 from stress.schema.plan import ModelPlan, Plan, Replay, TensorFile
 from stress.schema.report import Bundle, Kind
-from stress.system.limits import allowed_cpus
+from stress.system.limits import CAN_PIN, allowed_cpus
 from stress.system.sensors import describe_machine
 
 CHANGE_BITS = ("provider", "provider_options", "device_id", "session_config", "intra_threads")
+PACING = ("rate", "arrivals", "burst", "queue_size")
 LONGEST_S = 60.0
 EXTRA_CALLS = 1000
 MOST_WORKERS = 64
@@ -51,11 +52,17 @@ def replay_plan(
     if not company and bundle.cause == "concurrency" and "workers" not in own:
         model = replace(model, workers=max(2, model.workers))
     lacking += unfit_machine(bundle, model, bool(company))
+    if failed.workers > model.workers and "workers" not in own and not bundle.is_its_own:
+        lacking.append(f"{failed.workers} workers. Give --workers {failed.workers}.")
+    if failed.pin and not model.pin and not bundle.is_its_own:
+        lacking.append("the CPUs that it was pinned to. Name others with --pin.")
+    to_reach = failure.inference if failure.phase.endswith("inference") else 0
+    if failure.phase in ("clean-up", "between calls", "loading"):
+        to_reach = bundle.inferences // failed.workers
     length = {
-        "count": (2 * failure.inference + EXTRA_CALLS) * model.workers,
+        "count": (2 * to_reach + EXTRA_CALLS) * model.workers,
         "duration_s": LONGEST_S,
     }
-    to_reach = failure.inference if failure.phase.endswith("inference") else 0
     interleaved = then.schedule == "interleave" and not own.keys() & {"workers", "pin"}
     plan = Plan(
         (model, *company),
@@ -97,6 +104,10 @@ def failed_model(bundle: Bundle, then: ModelPlan, folder: Path, given: str | Non
         else (),
         saved_inputs=failure.kind != "nonfinite",
     )
+    if not bundle.is_its_own:
+        pin = then.pin if CAN_PIN and set(then.pin) <= set(allowed_cpus()) else ()
+        pacing = {key: getattr(then, key) for key in PACING}
+        model = replace(model, pin=pin, allow=("threshold",) if then.rate else (), **pacing)
     if bundle.intra_threads is not None:
         model = replace(model, intra_threads=bundle.intra_threads)
     if failure.kind != "reference":
@@ -109,7 +120,7 @@ def companion(then: ModelPlan, path: str, failed: ModelPlan) -> ModelPlan:
     """A model that only has to work as it did. Its own findings are not what is asked."""
     has_files = all(os.path.exists(file.path) for file in then.inputs)
     keys = ["shapes", "dims", "dim_ranges", "ranges", "constants", "shared_names", "batch"]
-    keys += ["quantize", "new_inputs", "rate", "arrivals", "burst", "queue_size"]
+    keys += ["quantize", "new_inputs", *PACING]
     return replace(
         harmless(then, path),
         inputs=then.inputs if has_files else (),

@@ -100,6 +100,7 @@ class Interval(Message, frozen=True, omit_defaults=True):
     queued: Histogram | None = None  # from when each request was due
     cpu_ns: int = 0  # of the worker's thread
     waited_ns: int | None = None  # by that thread for a CPU, where the system says
+    turn_waits_ns: int = 0  # waiting for its turn, which is counted into its calls
     extra: bool = False  # the calls came after those that are measured
     dropped: int = 0
     late: int = 0

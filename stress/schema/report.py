@@ -283,12 +283,18 @@ class Bundle(Struct, frozen=True):
     seed: int
     environment: Environment
     plan: Plan
+    inferences: int = 0  # that the model had made by then
+
+    @property
+    def is_its_own(self) -> bool:
+        """Whether it was shown alone and unpaced, so that nothing around the model had a part."""
+        failure = self.failure
+        return (
+            failure.phase in ALONE_PHASES or failure.kind == "reference" or self.cause in OWN_CAUSES
+        )
 
     @property
     def company(self) -> tuple[ModelPlan, ...]:
         """The other models, if they were running and may have had a part in the failure."""
-        failure = self.failure
-        was_alone = self.plan.schedule == "ordered" or failure.phase in ALONE_PHASES
-        is_its_own = failure.kind == "reference" or self.cause in OWN_CAUSES
         others = tuple(model for model in self.plan.models if model.name != self.model)
-        return () if was_alone or is_its_own else others
+        return () if self.is_its_own or self.plan.schedule == "ordered" else others

@@ -80,9 +80,10 @@ class Monitor:
     def release_workers(self) -> None:
         finished = all(engine.ready and engine.ready.finished for engine in self.engines.busy)
         self.measure(all_waiting=True)
-        # A script's stages are timed, and a run that fails fast has its answer.
-        may_run_on = finished and not self.plan.script and not self.must_fail_fast()
-        self.running_on = may_run_on and self.state.wants_more_calls(self.clock.t)
+        # A script's stages are timed, and a run that has failed has its answer.
+        may_run_on = finished and not self.plan.script
+        wanted = may_run_on and self.state.wants_more_calls(self.clock.t)
+        self.running_on = wanted and not self.has_failed()
         if self.running_on:
             self.tell(RunningOn())
         self.engines.go(self.running_on)
@@ -198,7 +199,10 @@ class Monitor:
             self.engines.halt()
 
     def must_fail_fast(self) -> bool:
-        return self.plan.fail_fast and self.state.snapshot(self.clock.t).report.verdict == "fail"
+        return self.plan.fail_fast and self.has_failed()
+
+    def has_failed(self) -> bool:
+        return self.state.snapshot(self.clock.t).report.verdict == "fail"
 
     def kill(self, engine: EngineProcess) -> None:
         """What it sent before it died still counts."""

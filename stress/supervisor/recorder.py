@@ -69,6 +69,7 @@ class Recorder:
             seed=report.seed,
             environment=report.environment,
             plan=report.plan,
+            inferences=model.inferences,
         )
         write_bundle(
             self.folder,

@@ -175,7 +175,6 @@ class ModelTotals:
         self.failures.append((t, failure))
 
     def add(self, interval: Interval) -> None:
-        self.invalid.update(interval.invalid)
         self.counts.update(interval.failures)
         self.errors.update(interval.errors)
         self.window_failures += sum(interval.failures.values()) + sum(interval.errors.values())
@@ -191,6 +190,7 @@ class ModelTotals:
         self.checked += interval.checked
         self.dropped += interval.dropped
         self.late += interval.late
+        self.invalid.update(interval.invalid)
         self.new_inputs += interval.new_inputs
         for shape, times in interval.by_shape.items():
             self.by_shape[shape].add(times)

@@ -12,9 +12,8 @@ from stress.schema.plan import Shape
 from stress.schema.units import show_shape
 from stress.tensors.types import Values, from_raw, raw_size
 
-TEXT = re.compile(rb"[ -~\t\r\n]{4,}")
-LIST_OF_NUMBERS = re.compile(rb"(?=.{8})(?:\{\s*\"[ -~\s]+|[-+.\deE,;\s\[\]]+)", re.DOTALL)
-SEPARATED = re.compile(rb"[\w.\]][,;\s]")
+SEPARATED = re.compile(r"[\w.\]][,;\s]")
+IN_NUMBERS = re.compile(r"[-+.\deE,;:\s\[\]{}]")
 
 
 def split_raw(data: bytes, specs: Sequence[TensorSpec]) -> Values:
@@ -71,12 +70,21 @@ def free_key(spec: TensorSpec, axis: int, dim: Dim) -> int | str:
 def read_binary(path: Path, said_to_be_raw: bool) -> bytes:
     """Refuse text, which would be read as numbers whenever its size happened to fit."""
     data = path.read_bytes()
-    start = data[:4096]
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        start = start[2:].replace(b"\0", b"")
-    start = start.removeprefix(codecs.BOM_UTF8)
-    # Raw values can be printable by chance, so where the name says raw it takes more to doubt it.
-    if (LIST_OF_NUMBERS if said_to_be_raw else TEXT).fullmatch(start) and SEPARATED.search(start):
+    if is_text(data[:4096], said_to_be_raw):
         remedy = "" if said_to_be_raw else ", or end its name in .bin if it really is raw"
         raise InputError(f"it holds text, not raw values. Save it as .json or .npy{remedy}.")
     return data
+
+
+def is_text(start: bytes, said_to_be_raw: bool) -> bool:
+    encoding = (
+        "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    )
+    text = start.decode(encoding, errors="replace").rstrip("\ufffd")
+    if "\ufffd" in text or not "".join(text.split()).isprintable() or not SEPARATED.search(text):
+        return False
+    if not said_to_be_raw:
+        return len(text) >= 4
+    # Bytes of a dim picture can be printable, so a name that says raw takes more to overrule.
+    numeric = len(IN_NUMBERS.findall(text)) / len(text)
+    return len(text) >= 7 and (numeric == 1 or (numeric > 0.5 and text.endswith(("\n", "}", "]"))))

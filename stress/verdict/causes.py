@@ -162,8 +162,8 @@ def lasting_state(seen: Evidence) -> Explanation | None:
     if is_thread_state(seen):
         return Explanation(
             "session-state",
-            "It stayed wrong on its worker's thread, even alone, while the same session is right "
-            "on another thread.",
+            "It stayed wrong on its worker's thread, even alone, while the same session is "
+            "right on another thread.",
             "Look for a call that changes the thread's state, such as its rounding mode.",
         )
     stayed_wrong = seen.reloaded and seen.retry_right is False and not seen.had_company
@@ -174,9 +174,16 @@ def lasting_state(seen: Evidence) -> Explanation | None:
             f"The same session stayed wrong ({how}), while a fresh session is right.",
             "Look for corrupted weights or state that a kernel keeps between calls.",
         )
+    if alone.wrong == alone.runs and fresh.wrong == fresh.runs > 0 and alone.distinct == 1:
+        return Explanation(
+            "session-state",
+            "It stayed wrong alone, and so is every session opened since.",
+            "Look for state that outlives a session: globals, shared weights, or the device.",
+        )
     if alone.wrong:
         return unknown(
-            f"It was wrong in {share_wrong(alone)} alone, and {share_wrong(fresh)} in a new session."
+            f"It was wrong in {share_wrong(alone)} alone, "
+            f"and {share_wrong(fresh)} in a new session."
         )
     return None
 

@@ -22,6 +22,7 @@ RECOVERED_S = 1.0
 PACED_SLACK_MS, SHARED_SLACK_MS, TAIL_SLACK_MS = 0.1, 0.01, 0.05
 # What other programs can cost even so: shared caches, and a pool's threads waiting for each other.
 CROWDED_FACTOR, CROWDED_POOL_FACTOR = 1.5, 3.0
+MOST_RIVALS = 4
 QUANTILES = {"median": 0.5, "p99": 0.99}
 
 
@@ -63,7 +64,7 @@ class Spell:
     """A time in which windows were slower than a threshold, with no long break."""
 
     began: float
-    last: Slowness
+    typical: Slowness  # of its recent slow windows
     last_slow_at: float = 0.0
     age_s: float = 0.0  # to which one stalled window adds a second at most
     slow_windows: int = 0
@@ -111,7 +112,8 @@ class Spells:
             spell.recent.popleft()
         spell.clean_s = 0.0 if is_slow else spell.clean_s + seen.seconds
         if is_slow:
-            spell.last, spell.last_slow_at = seen, t
+            slow = sorted(each for each in spell.recent if each.ratio >= self.threshold)
+            spell.typical, spell.last_slow_at = slow[(len(slow) - 1) // 2], t
             spell.slow_windows += 1
         spell.was_confirmed |= self.confirmed is spell
         if spell.clean_s >= RECOVERED_S:
@@ -137,8 +139,9 @@ class Drift:
             fewest_calls,
         )
         self.measures = ("p99", "mean", "median") if tail else ("mean", "median")
-        self.shares_gil = model.workers > 1 or (plan.threads_at_once > 1 and not plan.isolate)
-        shares = self.shares_gil or has_pool
+        threads = model.workers if plan.isolate else plan.threads_at_once
+        self.rivals = min(threads - 1, MOST_RIVALS)  # for the GIL
+        shares = self.rivals > 0 or has_pool
         self.slack_ms = PACED_SLACK_MS * self.is_paced + SHARED_SLACK_MS * shares
         self.crowded_factor = CROWDED_POOL_FACTOR if has_pool else CROWDED_FACTOR
         self.severe, self.mild = (
@@ -156,7 +159,7 @@ class Drift:
         if not interval.service:
             return
         window.times.add(interval.service)
-        window.waiting_ns += waiting_ns(interval, interval.service.total_ns, self.shares_gil)
+        window.waiting_ns += waiting_ns(interval, interval.service.total_ns, self.rivals)
         window.fewest_workers = min(window.fewest_workers, running)
         window.most_workers = max(window.most_workers, running)
         window.crowded |= crowded
@@ -204,10 +207,10 @@ class Drift:
         best |= {measure: min(best[measure], level[measure]) for measure in level}
 
 
-def waiting_ns(interval: Interval, in_calls_ns: int, shares_gil: bool) -> int:
+def waiting_ns(interval: Interval, in_calls_ns: int, rivals: int) -> int:
     """The part of an interval's calls that the model cannot be blamed for."""
-    off_cpu_ns, waited_ns = max(0, in_calls_ns - interval.cpu_ns), interval.waited_ns
-    # Threads that wait for CPUs also make each other wait for the GIL, which looks like sleep.
-    if waited_ns is None or (shares_gil and waited_ns > in_calls_ns / 10):
+    off_cpu_ns = max(0, in_calls_ns - interval.cpu_ns)
+    if interval.waited_ns is None:
         return off_cpu_ns
-    return min(waited_ns, off_cpu_ns)
+    # A rival that waits for a CPU may hold the GIL meanwhile, which looks like sleep here.
+    return min(off_cpu_ns, interval.turn_waits_ns + interval.waited_ns * (1 + rivals))

@@ -24,7 +24,7 @@ class FailedCalls(NamedTuple):
 def call_findings(model: ModelReport, calls: FailedCalls) -> Iterator[Finding]:
     invalid = {f.kind: (t, f) for t, f in reversed(calls.kept) if f.invalid}
     for t, failure in invalid.values():
-        yield invalid_inputs(model.name, failure, calls.invalid.get(failure.kind, 1), t)
+        yield invalid_inputs(model.name, failure, calls.invalid.get(failure.kind) or 1, t)
     failed = [(t, failure) for t, failure in calls.kept if not failure.invalid]
     for kind in ("mismatch", "reference", "nonfinite"):
         if kept := [(t, failure) for t, failure in failed if failure.kind == kind]:

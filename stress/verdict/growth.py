@@ -27,8 +27,8 @@ def growth(points: Points, least: float, in_steps: bool = True) -> Growth | None
     """The longest rise of `least` or more that is never given back, and has not stopped."""
     if len(points) < 3 or points[-1][1] - min(value for _, value in points) < least:
         return None
-    floor, noise = kept_amounts(points, least)
-    steady = steady_rise(floor, least + noise)
+    floor, troughs, noise = kept_amounts(points, least)
+    steady = steady_rise(floor, least + noise) or rising_troughs(troughs[1:], least + noise, 3)
     return steady or (stepped_rise(floor, least + noise, 3) if in_steps else None)
 
 
@@ -36,28 +36,49 @@ def may_be_growing(points: Points, least: float) -> bool:
     """Whether it rose at the very end, or twice in large steps: more time would tell."""
     if len(points) < 2:
         return False
-    floor, noise = kept_amounts(points, least)
+    floor, troughs, noise = kept_amounts(points, least)
     just_rose = floor[-1][1] - value_at(floor, floor[-1][0] - SHORTEST_SPAN_S) >= least + noise
-    return just_rose or bool(stepped_rise(floor, least + noise, 2))
+    kept_more = len(troughs) <= 3 and rising_troughs(troughs[-2:], least + noise, 2)
+    return just_rose or bool(kept_more or stepped_rise(floor, least + noise, 2))
 
 
-def kept_amounts(points: Points, least: float) -> tuple[Points, float]:
-    """What was never given back after each moment, and how far off the readings can make that."""
-    values = [value for _, value in points]
-    troughs = [n for n in range(1, len(values)) if values[n - 1] - values[n] >= least]
-    noise = 0.0
-    if troughs:
-        # A cache that fills and empties is seldom read at its emptiest.
-        rises = [values[n + 1] - values[n] for n in troughs[-5:] if n + 1 < len(values)]
+def kept_amounts(points: Points, least: float) -> tuple[Points, Points, float]:
+    """What was never given back after each moment; the troughs; and how far off both can be.
+
+    A cache that fills and empties has troughs, which begin with the start. While it fills again as
+    it did before, the amounts end at the last of them.
+    """
+    values, troughs, falls = [value for _, value in points], [0], list[float]()
+    for n in range(1, len(values)):
+        fall = values[n - 1] - values[n]
+        # Memory that was there from the start and is freed once is no such cache.
+        had_filled = values[n - 1] - values[troughs[-1]] >= 0.85 * fall
+        if fall >= least and (had_filled or falls):
+            troughs, falls = [*troughs, n], [*falls[-4:], fall]
+    noise, is_cycling = 0.0, False
+    if falls:
+        # It is seldom read at its emptiest.
+        rises = [values[n + 1] - values[n] for n in troughs[1:][-5:] if n + 1 < len(values)]
         noise = 1.25 * max(0.0, median(rises)) if rises else 0.0
-        largest_fall = max(values[n - 1] - values[n] for n in troughs[-5:])
-        times = [points[n][0] for n in (0, *troughs)[-6:]]
+        times = [points[n][0] for n in troughs[-6:]]
         period = max(later - earlier for earlier, later in pairwise(times))
-        refilling = values[-1] - values[troughs[-1]] <= 1.25 * largest_fall + noise
-        if refilling and points[-1][0] - times[-1] <= 1.5 * period:
+        is_cycling = points[-1][0] - times[-1] <= 1.5 * period
+        if is_cycling and values[-1] - values[troughs[-1]] <= 1.25 * max(falls) + noise:
             values = values[: troughs[-1] + 1]
     lowest_from = list(accumulate(reversed(values), min))[::-1]
-    return [(t, value) for (t, _), value in zip(points, lowest_from, strict=False)], noise
+    floor = [(t, value) for (t, _), value in zip(points, lowest_from, strict=False)]
+    return floor, [points[n] for n in troughs] if is_cycling else [], noise
+
+
+def rising_troughs(troughs: Points, least: float, fewest: int) -> Growth | None:
+    """For a few long cycles. Many show as a steady rise."""
+    if not fewest <= len(troughs) <= 2 * PARTS:
+        return None
+    (start, first), (end, last) = troughs[0], troughs[-1]
+    share = (last - first) / (len(troughs) - 1)
+    if last - first < least or any(b - a < share / 8 for (_, a), (_, b) in pairwise(troughs)):
+        return None
+    return Growth(start, end - start, (last - first) / (end - start))
 
 
 def steady_rise(floor: Points, least: float) -> Growth | None:

@@ -32,7 +32,9 @@ def judge(seen: Observations) -> Report:
         f for pair in zip(models, seen.failed_calls, strict=True) for f in call_findings(*pair)
     ]
     findings += itertools.starmap(finding_for, seen.incidents)
-    findings += seen.trends
+    # Saving and explaining a failure takes memory, which is not worth a warning of its own.
+    has_failed = any(finding.severity == "fail" for finding in findings)
+    findings += (f for f in seen.trends if not has_failed or f.kind != "leak" or f.figures)
     findings += filter(None, map(limits.weak_baseline, models))
     cpus = seen.heading.environment.cpus
     requirements: list[RequirementResult] = []

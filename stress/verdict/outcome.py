@@ -1,5 +1,6 @@
 """The verdict. A pass has to be earned: every other path ends as something else."""
 
+import math
 import signal
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -89,10 +90,20 @@ def decide(
         return Outcome(
             "error", 2, f"an allowed failure ended {', '.join(stopped[:8])} early. {APART}"
         )
+    if measures and not any(ran_to_the_end(plan, model, ending) for model in models):
+        return Outcome("error", 2, "an allowed failure ended the run before any model had finished")
     if unjudged := next((finding for finding in findings if finding.unjudged), None):
         where = f"{unjudged.model}: " if unjudged.model else ""
         return Outcome("error", 2, f"{where}{unjudged.message}. {unjudged.next_step}")
     return Outcome("pass", 0, what_was_checked(plan, models) + what_was_let_through(findings))
+
+
+def ran_to_the_end(plan: Plan, model: ModelReport, ending: Ending) -> bool:
+    if model.state == "done" or (ending.signal and not plan.bounded):
+        return True
+    return model.inferences >= (plan.count or math.inf) or model.seconds >= (
+        plan.duration_s or math.inf
+    )
 
 
 def kinds_of(findings: Iterable[Finding]) -> str:
@@ -119,7 +130,7 @@ def what_was_checked(plan: Plan, models: Sequence[ModelReport]) -> str:
         for name in model.session.excused
     )
     if not plan.checks_outputs:
-        text += " without error or NaN; output values were not checked (--compare 0)"
+        text += "; output values were not checked (--compare 0), only errors and NaN"
     elif excused:
         text += (
             f", {sum(model.checked for model in models):,} checked; random outputs excused from "

@@ -97,16 +97,17 @@ def rate_finding(
     model: ModelReport, plan: Plan, cpus: int, ended: bool, time_s: float
 ) -> Finding | None:
     pacing = model.pacing
-    if (
-        not pacing
-        or not (rate := pacing.rate_per_s)
-        or not (missed := pacing.dropped + pacing.late)
-    ):
+    if not pacing or not (rate := pacing.rate_per_s):
+        return None
+    # A queue that the model is too slow ever to clear is late, however patient its requests.
+    is_overloaded = pacing.service_ms.mean * rate / 1000 > (1 + UNSERVED_SHARE) * len(model.workers)
+    late = max(pacing.late, pacing.backlog if is_overloaded and ended else 0)
+    if not (missed := pacing.dropped + late):
         return None
     requests = model.inferences + pacing.dropped + pacing.backlog
     message = (
         f"the rate of {figure(rate)}/s was not held: of {counted(requests, 'request')}, "
-        f"{pacing.late:,} waited too long and {pacing.dropped:,} were dropped"
+        f"{late:,} waited too long and {pacing.dropped:,} were dropped"
     )
     if model.disturbed:
         message += f", {DISTURBED}"

@@ -46,7 +46,7 @@ def first(spells: Iterable[Spell | None]) -> Spell | None:
 def spell_finding(
     model: str, spell: Spell, severity: Literal["fail", "warn"], evidence: str
 ) -> Finding:
-    seen = spell.last
+    seen = spell.typical
     ratio = seen.now_ms / seen.best_ms
     if seen.crowded and severity == "warn":
         evidence += " Other programs took much of the CPU meanwhile."

@@ -24,6 +24,7 @@ ROUNDS = 3
 RANDOM_ROUNDS = 24  # an output that is rarely random must get the chance to vary
 BUDGET_S = 3.0
 TRIES = 3
+CPU_BOUND_SHARE = 0.8
 
 
 class Result(NamedTuple):
@@ -57,6 +58,7 @@ class BaselineTaker:
         self.on_device = on_device
         self.results: dict[Step, list[Result]] = {step: [] for step in workload.steps}
         self.calls = self.last_sample = 0
+        self.is_cpu_bound = False
         self.failures: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
 
@@ -142,7 +144,7 @@ class BaselineTaker:
         self.calls, self.last_sample = self.calls + 1, step.sample
         call = CallId(Phase.BASELINE, self.calls, 0, step, opens_session=self.calls == 1)
         phase = Phase.FIRST_INFERENCE if self.on_device and not results else Phase.BASELINE
-        started = time.perf_counter()
+        started, cpu_started = time.perf_counter(), time.thread_time()
         try:
             with self.status.showing(phase, self.calls, step.sample):
                 returned = self.session.run(step.fed)
@@ -150,6 +152,7 @@ class BaselineTaker:
             self.errors[self.log.error(call, error_text(error))] += 1
             return False
         seconds = time.perf_counter() - started
+        self.is_cpu_bound |= time.thread_time() - cpu_started > CPU_BOUND_SHARE * seconds
         if results and same_bits(list(results[0].outputs.values()), list(returned.values())):
             outputs = results[0].outputs  # equal results share one copy
         else:

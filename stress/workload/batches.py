@@ -3,14 +3,16 @@
 import itertools
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from stress.runtime.session import Session
+from stress.runtime.values import is_foreign
 from stress.samples.new import NewInputs
 from stress.schema.facts import FIRST_NEW, Difference
-from stress.tensors.types import ALIGNMENT, Values, copy_of, dtype_name, is_float
+from stress.tensors.differences import tensors_in
+from stress.tensors.types import ALIGNMENT, Values, copied, copy_of, dtype_name, is_float
 from stress.workload.buffers import GUARD
 from stress.workload.calls import Call, CallMaker, with_conversions
 from stress.workload.episodes import Step, repaired
@@ -41,7 +43,10 @@ class DrawnBatch:
 
     def bind(self, session: Session) -> None:
         def keep(call: Call) -> None:
-            call.step.baseline = copy_of(call.outputs())
+            outputs = call.outputs().items()
+            call.step.baseline = {
+                n: v.copy() if isinstance(v, np.ndarray) else copied(v) for n, v in outputs
+            }
 
         calls = (self.maker.allocating(session, step) for step in self.steps)
         self.repeats = [with_conversions(call, self.maker.workload) for call in calls]
@@ -57,7 +62,13 @@ class DrawnBatch:
 
     def not_finite(self, count: int) -> Iterable[int]:
         """Places that may hold NaN or infinity."""
-        return range(count)
+        return [
+            place
+            for place, step in enumerate(self.steps[:count])
+            if not all(
+                a.dtype.kind in "biuO" or np.isfinite(a).all() for a in tensors_in(step.baseline)
+            )
+        ]
 
 
 class SlidingBatch(DrawnBatch):
@@ -66,14 +77,12 @@ class SlidingBatch(DrawnBatch):
     def __init__(self, maker: CallMaker, source: NewInputs, size: int) -> None:
         super().__init__(maker, source)
         self.like = maker.workload.steps[source.templates[0].anchor]
-        self.buffer = maker.buffer_for(self.like.baseline)
         self.pools: dict[str, Any] = source.pools(0, size)
-        self.fed_pools: dict[str, Any] = copy_of(dict(self.pools))
-        row = -(-self.buffer.size // ALIGNMENT) * ALIGNMENT
-        self.slots = np.full((size, row), GUARD, np.uint8)[:, : self.buffer.size]
+        self.fed_pools = cast(dict[str, Any], copy_of(self.pools))
         self.steps = [self.step_at(n, source.window(self.pools, n)) for n in range(size)]
-        for step, slot in zip(self.steps, self.slots, strict=True):
-            step.baseline = self.buffer.views_in(slot)
+        for place, step in enumerate(self.steps):
+            windows = source.window(self.fed_pools, place)
+            step.fed = self.like.fed | {name: windows[name] for name in self.pools}
 
     def draw(self, session: Session, batch: int, count: int) -> bool:
         for name, values in self.source.pools(batch, count).items():
@@ -85,6 +94,38 @@ class SlidingBatch(DrawnBatch):
         return is_unbound
 
     def bind(self, session: Session) -> None:
+        super().bind(session)
+        self.repeats = [call._replace(repair=self.repair_inputs) for call in self.repeats]
+
+    def repair_inputs(self) -> list[Difference]:
+        return repaired(self.pools, self.fed_pools) + self.like.repair_inputs()
+
+    def repair(self, count: int) -> tuple[int, list[Difference]] | None:
+        if found := repaired(self.pools, self.fed_pools):
+            stride = ALIGNMENT // self.pools[found[0].output].itemsize
+            return min(count - 1, found[0].elements[0].index[0] // stride), found
+        return None
+
+
+class BoundBatch(SlidingBatch):
+    """Its outputs also go to the anchors' buffer, and the first ones from there to a slot each."""
+
+    def __init__(self, maker: CallMaker, source: NewInputs, size: int) -> None:
+        super().__init__(maker, source, size)
+        self.buffer = maker.buffer_for(self.like.baseline)
+        row = -(-self.buffer.size // ALIGNMENT) * ALIGNMENT
+        self.slots = np.full((size, row), GUARD, np.uint8)[:, : self.buffer.size]
+        for step, slot in zip(self.steps, self.slots, strict=True):
+            step.baseline = self.buffer.views_in(slot)
+        self.floats = {
+            name: self.slots[:, start : start + like.nbytes].view(like.dtype)
+            for (name, like), start in zip(
+                self.buffer.like.items(), self.buffer.offsets.values(), strict=True
+            )
+            if is_float(dtype_name(like.dtype)) and name not in self.may_be_nan
+        }
+
+    def bind(self, session: Session) -> None:
         buffer, workload, like = self.buffer, self.maker.workload, self.like
         # An integer's poison is no NaN, so the two calls must not both be left holding the same.
         poisons = [
@@ -92,11 +133,8 @@ class SlidingBatch(DrawnBatch):
             for second in (False, True)
         ]
         self.release()
-        for place, (step, slot) in enumerate(zip(self.steps, self.slots, strict=True)):
-            windows = self.source.window(self.fed_pools, place)
-            run = session.bound(
-                like.fed | {name: windows[name] for name in self.pools}, buffer.views
-            )
+        for step, slot in zip(self.steps, self.slots, strict=True):
+            run = session.bound(step.fed, buffer.views)
             first = Call(
                 step, poisons[0], run, buffer.copier_to(slot), buffer.views.copy, self.repair_all
             )
@@ -106,30 +144,35 @@ class SlidingBatch(DrawnBatch):
             )
 
     def repair_all(self) -> list[Difference]:
-        return (
-            self.buffer.repair_guards()
-            + repaired(self.pools, self.fed_pools)
-            + self.like.repair_inputs()
-        )
+        return self.buffer.repair_guards() + self.repair_inputs()
 
     def repair(self, count: int) -> tuple[int, list[Difference]] | None:
         if found := self.buffer.repair_guards():
             damaged = [n for n in range(count) if self.buffer.guard_damage(self.slots[n])]
             return min(damaged, default=count - 1), found
-        if found := repaired(self.pools, self.fed_pools):
-            stride = ALIGNMENT // self.pools[found[0].output].itemsize
-            return min(count - 1, found[0].elements[0].index[0] // stride), found
-        return None
+        return super().repair(count)
 
     def not_finite(self, count: int) -> Iterable[int]:
-        suspect = np.zeros(count, bool)
-        for name, like in self.buffer.like.items():
-            if is_float(dtype_name(like.dtype)) and like.size and name not in self.may_be_nan:
-                start = self.buffer.offsets[name]
-                values = self.slots[:count, start : start + like.nbytes].view(like.dtype)
-                with np.errstate(all="ignore"):
-                    if name in self.may_be_infinite:
-                        suspect |= np.isnan(values).any(axis=1)
-                    elif not np.isfinite(values).all():
-                        suspect |= ~np.isfinite(values).all(axis=1)
-        return np.flatnonzero(suspect).tolist()
+        places: set[int] = set()
+        for name, values in self.floats.items():
+            fine = (
+                ~np.isnan(values[:count])
+                if name in self.may_be_infinite
+                else np.isfinite(values[:count])
+            )
+            if not fine.all():
+                places.update(np.flatnonzero(~fine.all(axis=1)).tolist())
+        return places
+
+
+def make_batch(maker: CallMaker, source: NewInputs, size: int, may_bind: bool = True) -> DrawnBatch:
+    workload = maker.workload
+    # A call takes its own copy of a type that numpy lacks, and fixes its noise when it is made.
+    is_copied = workload.content or any(map(is_foreign, workload.steps[0].inputs.values()))
+    if source.slides and maker.binds and may_bind:
+        return BoundBatch(maker, source, size)
+    return (
+        SlidingBatch(maker, source, size)
+        if source.slides and not is_copied
+        else DrawnBatch(maker, source)
+    )

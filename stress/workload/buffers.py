@@ -32,6 +32,8 @@ class OutputBuffer:
         self.size, self.memory = len(self.buffer), memoryview(self.buffer)
         self.offsets = dict(zip(self.like, accumulate([start + GUARD_BYTES, *spans]), strict=False))
         self.views = self.views_in(self.buffer)
+        ends = [self.offsets[name] + array.nbytes for name, array in self.like.items()]
+        self.guards = list(zip([0, *ends], [*self.offsets.values(), self.size], strict=True))
 
     def views_in(self, image: Any) -> Values:
         """The outputs in this buffer, or in a copy of its bytes."""
@@ -78,9 +80,7 @@ class OutputBuffer:
     def guard_damage(self, image: Array) -> list[Difference]:
         """What was written around the outputs in `image`, which this mends."""
         found = []
-        ends = [self.offsets[name] + array.nbytes for name, array in self.like.items()]
-        gaps = zip([0, *ends], [*self.offsets.values(), self.size], strict=True)
-        for (start, end), name in zip(gaps, [None, *self.like], strict=True):
+        for (start, end), name in zip(self.guards, [None, *self.like], strict=True):
             if count := np.count_nonzero(image[start:end] != GUARD):
                 image[start:end] = GUARD
                 side = "after" if name else "before"
@@ -89,7 +89,8 @@ class OutputBuffer:
         return found
 
     def repair_guards(self) -> list[Difference]:
-        return self.guard_damage(self.bytes)
+        is_intact = all(self.buffer.count(GUARD, a, b) == b - a for a, b in self.guards)
+        return [] if is_intact else self.guard_damage(self.bytes)
 
 
 def call_each(functions: Iterable[Callable[[], object]]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from stress.runtime.session import Session
 from stress.schema.facts import FIRST_NEW
-from stress.workload.batches import DrawnBatch, SlidingBatch
+from stress.workload.batches import DrawnBatch, make_batch
 from stress.workload.buffers import call_each
 from stress.workload.calls import Call, CallMaker
 from stress.workload.checker import Checker
@@ -24,13 +24,17 @@ from stress.workload.episodes import Step, steps_of
 LoopItem = tuple[int, Callable[[], object] | None, Callable[[], object], Callable[[], object], Call]
 Part = Literal["anchors", "firsts", "repeats"]
 
-ANCHORS_PER_REPEAT = 3
-CALLS_PER_NEW_INPUT = ANCHORS_PER_REPEAT + 2
+ROUNDS_PER_SHUFFLE = 8  # the inputs are others in each round, even where the order is not
 
 
 class CallSequence:
     def __init__(
-        self, checker: Checker, worker: int, batch_size: int, note_shape: Callable[[int], None]
+        self,
+        checker: Checker,
+        worker: int,
+        batch_size: int,
+        anchors_per_repeat: int,
+        note_shape: Callable[[int], None],
     ) -> None:
         self.workload, self.batch_size, self.note_shape = checker.workload, batch_size, note_shape
         # With anchors of its own, a worker cannot be handed a right answer that another left.
@@ -40,12 +44,7 @@ class CallSequence:
         self.rng = np.random.default_rng([*self.workload.source.key, worker, 2])
         self.batch: DrawnBatch | None = None
         if source := self.workload.new_inputs:
-            slides = source.slides and self.maker.binds
-            self.batch = (
-                SlidingBatch(self.maker, source, batch_size)
-                if slides
-                else DrawnBatch(self.maker, source)
-            )
+            self.batch = make_batch(self.maker, source, batch_size)
         # The episodes that `order` picks from: the anchors, then each new input twice.
         self.table: list[tuple[LoopItem, ...]] = []
         self.part: Part = "anchors"
@@ -54,7 +53,9 @@ class CallSequence:
         self.upcoming: Iterator[LoopItem] = iter(())
         self.count = 0  # of new inputs in this round
         self.coming_anchors: list[int] = []
-        self.last_anchor = -1
+        self.last_anchor, self.anchors_per_repeat = -1, anchors_per_repeat
+        self.last_repeats: tuple[list[int], list[LoopItem]] = [], []
+        self.shuffled_for = 0  # more rounds
 
     @property
     def done(self) -> int:
@@ -83,13 +84,14 @@ class CallSequence:
     def release(self) -> int:
         """Let go of the session. Returns how many of the part's calls were made."""
         done, self.table, self.items, self.upcoming = self.done, [], [], iter(())
+        self.last_repeats = [], []
         if self.batch:
             self.batch.release()
         return done
 
     def start_anchors(self) -> None:
         self.count = 0
-        self.start("anchors", self.anchors(CALLS_PER_NEW_INPUT * self.batch_size))
+        self.start("anchors", self.anchors((self.anchors_per_repeat + 2) * self.batch_size))
 
     def start_firsts(self, session: Session, batch: int, count: int) -> None:
         assert self.batch
@@ -99,10 +101,23 @@ class CallSequence:
         self.start("firsts", list(range(first, first + count)))
 
     def start_repeats(self) -> None:
-        order = np.empty((self.count, ANCHORS_PER_REPEAT + 1), np.int64)
-        order[:, :-1] = np.reshape(self.anchors(self.count * ANCHORS_PER_REPEAT), (self.count, -1))
+        order, items = self.last_repeats
+        if self.shuffled_for and len(order) == self.count * (self.anchors_per_repeat + 1):
+            self.shuffled_for -= 1
+            self.part, self.order, self.items, self.upcoming = "repeats", order, items, iter(items)
+        else:
+            self.start("repeats", self.shuffled_repeats())
+            # A short order would soon be all the same, and costs little to make.
+            self.shuffled_for = ROUNDS_PER_SHUFFLE if self.count >= 16 * len(self.episodes) else 0
+            self.last_repeats = self.order, self.items
+
+    def shuffled_repeats(self) -> list[int]:
+        order = np.empty((self.count, self.anchors_per_repeat + 1), np.int64)
+        order[:, :-1] = np.reshape(
+            self.anchors(self.count * self.anchors_per_repeat), (self.count, -1)
+        )
         order[:, -1] = self.first_repeat + self.rng.permutation(self.count)
-        self.start("repeats", order.ravel().tolist())
+        return order.ravel().tolist()
 
     def start_last_repeats(self) -> None:
         """Only what it takes to leave no new input unchecked."""
@@ -134,7 +149,13 @@ class CallSequence:
     def first_repeat(self) -> int:
         return len(self.episodes) + (len(self.batch.firsts) if self.batch else 0)
 
+    def stop_binding(self) -> None:
+        """For new inputs whose outputs turn out to differ in shape."""
+        assert self.batch
+        self.batch = make_batch(self.maker, self.batch.source, self.batch_size, may_bind=False)
+
     def list_batch(self, batch: DrawnBatch) -> None:
+        self.last_repeats = [], []
         self.table[len(self.episodes) :] = [
             (self.item(c),) for c in (*batch.firsts, *batch.repeats)
         ]

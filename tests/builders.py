@@ -13,7 +13,9 @@ def write_model(path, text, opset=21, **weights):
     return path
 
 
-def write_fault_model(path, fault, at=700, size=0, work_us=20, width=64, dynamic=False):
+def write_fault_model(
+    path, fault, at=700, size=0, work_us=20, width=64, dynamic=False, noisy=False
+):
     """y = x (-x for an inner fault), where a one-off fault strikes on a session's call `at`."""
     inner = fault.endswith("_inner")
     settings = {"fault": fault.removesuffix("_inner"), "at": at, "size": size, "work_us": work_us}
@@ -21,6 +23,10 @@ def write_fault_model(path, fault, at=700, size=0, work_us=20, width=64, dynamic
         helper.make_node("Fault", ["x"], ["t" if inner else "y"], domain="kit.faults", **settings)
     ]
     nodes += [helper.make_node("Neg", ["t"], ["y"])] * inner
+    if noisy:
+        nodes[-1].output[0] = "quiet"
+        nodes.append(helper.make_node("RandomNormalLike", ["x"], ["noise"]))
+        nodes.append(helper.make_node("Add", ["quiet", "noise"], ["y"]))
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, width]) for name in "xy")
     outputs = [y]
     if dynamic:  # a sequence cannot be preallocated

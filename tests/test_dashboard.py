@@ -34,7 +34,10 @@ class Recording:
                 ns = 2**17 + 1024 * model
                 failures = {"mismatch": int(t == 80 and model == models - 1)}
                 times = Histogram({ns: 500}, 500, 500 * ns, ns, ns)
-                state.apply(Interval(model, 0, "running", 1, 500, 500, failures, service=times), t)
+                interval = Interval(
+                    model, 0, "running", 1, 500, 500, failures=failures, service=times
+                )
+                state.apply(interval, t)
             state.apply(Measured({0: Usage(t, 2**28, 180, 4, 4)}), t)
         found = Difference(
             "y", "at [3] expected 1.5, got 2.5", 1, 9, (Element((3,), "1.5", "2.5", "0x7fe00000"),)

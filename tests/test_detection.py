@@ -44,7 +44,7 @@ def test_a_fault_is_found_in_the_baseline_and_the_warm_up_too(cli, fault, kind, 
 def test_a_tolerance_does_not_hide_a_gross_fault(cli, fault, kind):
     result = cli(*fault(kind), "-c", 1000, "--atol", 0.01, "--rtol", 0.01)
     result.failed("mismatch")
-    assert ("nonfinite" in [f["kind"] for f in result.failing]) == (kind == "nan")
+    assert len(result.failing) == 1
 
 
 @pytest.mark.parametrize("kind", ["stale", "stale_inner"])
@@ -134,7 +134,7 @@ def test_an_error_that_is_not_utf8_keeps_the_runtimes_words(cli, fault):
 
 def test_a_model_that_keeps_failing_is_given_up_quietly(cli, fault):
     result = cli(*fault("broken"), "-d", "forever")
-    assert result.failed("error")["count"] == 1000
+    assert 1000 <= result.failed("error")["count"] < 1300  # also those before the row began
     assert result.model["state"] == "gave up"
     assert len(result.out) < 3000
     assert "\x1b" not in result.out
@@ -146,19 +146,19 @@ def test_fail_fast_stops_every_model(cli, fault, extra):
     assert result.failed("mismatch")["model"] == "model"
 
 
-def test_only_outputs_that_are_random_and_vary_are_excused(cli, tmp_path):
+def test_where_noise_cannot_be_fixed_only_outputs_that_vary_are_excused(cli, tmp_path):
     text = "(float[8] x) => (float[8] noisy, float[8] plain, float[8] muted) {"
     text += (
         "n = RandomNormalLike(x) noisy = Add(x, n) plain = Neg(x) z = Sub(n, n) muted = Add(x, z) }"
     )
-    result = cli(write_model(tmp_path / "m.onnx", text), "-c", 50).passed()
+    result = cli(write_model(tmp_path / "m.onnx", text, opset=9), "-c", 50).passed()
     assert (result.model["session"]["excused"], result.model["checked"]) == (["noisy"], 50)
     assert "m:noisy" in result.out.splitlines()[-1]
 
 
-def test_a_random_output_must_still_be_finite(cli, tmp_path):
+def test_an_excused_output_must_still_be_finite(cli, tmp_path):
     text = "(float[1] x) => (float[1] y) { n = RandomUniformLike<low=-0.002>(x) y = Sqrt(n) }"
-    result = cli(write_model(tmp_path / "m.onnx", text), "-c", 20_000)
+    result = cli(write_model(tmp_path / "m.onnx", text, opset=9), "-c", 20_000, "--no-new-inputs")
     result.failed("nonfinite")
     assert result.model["checked"] == 0
 

@@ -88,17 +88,14 @@ def test_a_missed_reference_states_the_tolerance_that_would_pass(cli, tmp_path):
     (tmp_path / "out").mkdir()
     for n in range(6):  # the worst miss comes after those that are kept as bundles
         (tmp_path / f"in/{n}.json").write_text(json.dumps([[1, 2, 3, n]]))
-        (tmp_path / f"out/{n}.json").write_text(json.dumps([[2, 4 + (n + 1) / 8, 6, 2 * n]]))
+        (tmp_path / f"out/{n}.json").write_text(json.dumps([[2, 4 + (n + 1) / 4096, 6, 2 * n]]))
     run = [doubler(tmp_path), "-c", 6, "--input", "in", "--reference", "out"]
-    assert "--ref-atol 0.76 or --ref-rtol 0.16" in cli(*run).failed("reference")["message"]
-    for enough in (
-        ["--ref-atol", 0.76],
-        ["--ref-rtol", 0.16],
-        ["--tolerance", 16],
-        ["--atol", 0.76],
-    ):
-        cli(*run, *enough).passed()
-    cli(*run, "--tolerance", 15).failed("reference")
+    assert "--ref-atol 0.0015 or --ref-rtol 0.00037" in cli(*run).failed("reference")["message"]
+    for enough in ("--ref-atol=0.0015", "--ref-rtol=0.00037", "--tolerance=0.037", "--atol=0.0015"):
+        cli(*run, enough).passed()
+    cli(*run, "--tolerance", 0.036).failed("reference")
+    (tmp_path / "out/5.json").write_text("[[2, 400, 6, 10]]")
+    assert "--ref-atol" not in cli(*run).failed("reference")["message"]
 
 
 @pytest.mark.parametrize(

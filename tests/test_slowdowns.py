@@ -19,7 +19,7 @@ US, MS = 1000, 1000_000
 def soak(seconds, call_ns, waited=lambda t: 0, others=lambda t: 0, uneven=False):
     """`call_ns` gives each moment's call time, or a mix of them with their shares."""
     state = simulated_run("m")
-    session = SessionInfo("CPU", {}, 1, 1, True, 1, 1, True, (), (), "", uneven)
+    session = SessionInfo("CPU", {}, 1, 1, True, 1, 1, True, (), (), "", uneven=uneven)
     state.apply(Started(0, session), 0)
     state.apply(Chosen(0, SampleInfo(50, 0, 0, 0, (), (), (), ""), (), {}), 0)
     state.apply(StageBegan(Stage("run", (0,))), 0)

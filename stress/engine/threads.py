@@ -80,6 +80,7 @@ def run_workers(models: list[Model], context: Context) -> None:
             with one_at_a_time:
                 for worker in workers:
                     look_on_this_thread(worker.model, worker.number)
+                    worker.caller.sequence.release()  # or its session would outlive the clean-up
         except BaseException as problem:  # it must not end as a pass
             outcomes.put(problem)
         else:

@@ -123,14 +123,14 @@ def first_calls(seen: Evidence) -> Explanation | None:
 
 def threads(seen: Evidence) -> Explanation | None:
     alone, single = seen.alone, seen.one_thread
-    if alone.distinct > 1:
-        rate = min(alone.wrong, alone.runs - 1, alone.settled_after) / alone.runs
-    else:
-        is_frequent = seen.mismatches > 2 and not (seen.had_company or alone.wrong)
-        rate = seen.mismatches / max(1, seen.calls) * is_frequent
+    # How often a run differs from the usual result, where the session has several threads.
+    rate = max(
+        min(each.wrong, each.runs - 1, each.settled_after) / max(1, each.runs)
+        for each in (alone, seen.fresh)
+    )
     varies_anew = seen.fresh.distinct > 1 or alone.distinct > 2 or alone.wrong < alone.runs / 2
     is_cured = single.distinct == 1 and rate * single.runs >= DECISIVE
-    if not (is_cured and varies_anew and seen.mismatches > 2) or is_thread_state(seen):
+    if not (is_cured and varies_anew and seen.mismatches > 2):
         return None
     return Explanation(
         "threads",

@@ -49,10 +49,11 @@ def kept_amounts(points: Points, least: float) -> tuple[Points, Points, float]:
     it did before, the amounts end at the last of them.
     """
     values, troughs, falls = [value for _, value in points], [0], list[float]()
+    lowest = values[0]
     for n in range(1, len(values)):
-        fall = values[n - 1] - values[n]
+        fall, lowest = values[n - 1] - values[n], min(lowest, values[n - 1])
         # Memory that was there from the start and is freed once is no such cache.
-        had_filled = values[n - 1] - values[troughs[-1]] >= 0.85 * fall
+        had_filled = values[n - 1] - lowest >= 0.85 * fall
         if fall >= least and (had_filled or falls):
             troughs, falls = [*troughs, n], [*falls[-4:], fall]
     noise, is_cycling = 0.0, False

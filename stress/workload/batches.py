@@ -78,7 +78,7 @@ class SlidingBatch(DrawnBatch):
         super().__init__(maker, source)
         self.like = maker.workload.steps[source.templates[0].anchor]
         self.pools: dict[str, Any] = source.pools(0, size)
-        self.fed_pools = cast(dict[str, Any], copy_of(self.pools))
+        self.fed_pools = cast(dict[str, Any], copy_of(dict(self.pools)))
         self.steps = [self.step_at(n, source.window(self.pools, n)) for n in range(size)]
         for place, step in enumerate(self.steps):
             windows = source.window(self.fed_pools, place)

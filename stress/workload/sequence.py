@@ -152,6 +152,7 @@ class CallSequence:
     def stop_binding(self) -> None:
         """For new inputs whose outputs turn out to differ in shape."""
         assert self.batch
+        self.batch.release()
         self.batch = make_batch(self.maker, self.batch.source, self.batch_size, may_bind=False)
 
     def list_batch(self, batch: DrawnBatch) -> None:

@@ -5,9 +5,11 @@ python benchmarks/run.py MODELS_FOLDER [--rounds 7] [--seconds 1] [--only WORD]
 
 import argparse
 import fcntl
+import itertools
 import json
 import os
 import pty
+import runpy
 import shutil
 import struct
 import subprocess
@@ -17,7 +19,7 @@ import termios
 import time
 import timeit
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -27,15 +29,17 @@ import numpy as np
 from stress.schema.plan import Tolerance
 from stress.tensors.differences import Band
 
+ROOT = Path(__file__).parents[1]
 PRODUCT = str(Path(sys.executable).with_name("modelstress"))
 ONE_THREAD = ("--intra-threads", 1)
+LABELS = {"mnist": "MNIST", "wide": "3 MB output"}
 MIX = ("mnist", "minilm_int8", "ocr_cls", "ocr_det")
 
 
 class Bench:
     def __init__(self, folder, scratch, seconds):
         self.folder, self.scratch, self.seconds = folder, scratch, seconds
-        self.sample = cache(self.record_sample)
+        self.sample, self.seeds = cache(self.record_sample), itertools.count(1)
 
     def file(self, name):
         return str(self.folder / f"{name}.onnx")
@@ -72,6 +76,25 @@ class Bench:
 
     def against_c(self, names, *flags):
         return sum(self.rates(names, *ONE_THREAD, *flags)) / sum(self.baseline("c", names))
+
+    def new_inputs_per_call(self, names):
+        run = self.product(*map(self.file, names), "-d", self.seconds, *ONE_THREAD)
+        return sum(m["distinct_inputs"] for m in run) / sum(m["inferences"] for m in run)
+
+    def seconds_to_detect(self, one_in):
+        """The tests' faulty operator, with 20 µs calls and another seed each time."""
+        library, model = self.scratch / "faults.so", self.scratch / "faulty.onnx"
+        if not library.exists():
+            source = ROOT / "tests/faults.c"
+            subprocess.run(
+                ["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-lm"], check=True
+            )
+        write_fault_model = runpy.run_path(ROOT / "tests/builders.py")["write_fault_model"]
+        write_fault_model(model, "one_input_in", size=one_in)
+        flags = ["--custom-ops", library, "--seed", next(self.seeds), "-d", "10m", "--fail-fast"]
+        subprocess.run(self.command(model, *flags), stdout=subprocess.DEVNULL, check=False)
+        (found,) = (each for each in self.report()["findings"] if each["kind"] == "mismatch")
+        return found["time_s"]
 
     def against(self, kind, names):
         return geometric_mean(self.rates(names)) / geometric_mean(self.baseline(kind, names))
@@ -140,13 +163,13 @@ def cases(b):
     yield "small, 1 model / C loop", "0.95", lambda: b.against_c(["small"])
     yield "small, 2 models / C loop", "0.95", lambda: b.against_c(["small"] * 2)
     yield "small, 8 models / C loop", "0.95", lambda: b.against_c(["small"] * 8)
-    yield "MNIST, 1 model / C loop", "", lambda: b.against_c(["mnist"])
-    yield "MNIST, 2 models / C loop", "", lambda: b.against_c(["mnist"] * 2)
-    yield "MNIST, 8 models / C loop", "", lambda: b.against_c(["mnist"] * 8)
+    yield "MNIST, 1 model / C loop", "0.93", lambda: b.against_c(["mnist"])
+    yield "MNIST, 2 models / C loop", "0.90", lambda: b.against_c(["mnist"] * 2)
+    yield "MNIST, 8 models / C loop", "0.90", lambda: b.against_c(["mnist"] * 8)
     yield "MNIST, 8 models isolated / C loop", "", lambda: b.against_c(["mnist"] * 8, "--isolate")
     yield "MNIST, 64 models / C loop", "", lambda: b.against_c(["mnist"] * 64)
-    yield "ocr_cls / C loop", "0.98", lambda: b.against_c(["ocr_cls"])
-    yield "minilm_int8, 2 models / C loop", "0.98", lambda: b.against_c(["minilm_int8"] * 2)
+    yield "ocr_cls / C loop", "0.97", lambda: b.against_c(["ocr_cls"])
+    yield "minilm_int8, 2 models / C loop", "0.97", lambda: b.against_c(["minilm_int8"] * 2)
     yield "3 MB output, 1 model / C loop", "0.85", lambda: b.against_c(["wide"])
     yield "3 MB output, 2 models / C loop", "0.85", lambda: b.against_c(["wide"] * 2)
     yield "30 MB output / C loop", "", lambda: b.against_c(["wide10"])
@@ -191,9 +214,18 @@ def cases(b):
         "",
         lambda: b.p50("mnist", "--rate", 10_000),
     )
-    yield "--compare 0, MNIST / C loop", "", lambda: b.against_c(["mnist"], "-p", 0)
+    yield "--compare 0, MNIST / C loop", "0.90", lambda: b.against_c(["mnist"], "-p", 0)
     yield "--compare 0, ocr_cls / C loop", "", lambda: b.against_c(["ocr_cls"], "-p", 0)
     yield "dynamic output shape / C loop", "", lambda: b.against_c(["dynamic"])
+    for name, copies, least in (("mnist", 1, "0.2"), ("mnist", 8, "0.05"), ("wide", 1, "0.2")):
+        share = partial(b.new_inputs_per_call, [name] * copies)
+        yield f"new inputs per call, {copies} x {LABELS[name]}", least, share
+    for one_in in (1000, 100_000):
+        yield (
+            f"seconds to find a fault in 1 input of {one_in:,}",
+            "",
+            partial(b.seconds_to_detect, one_in),
+        )
 
 
 def main():

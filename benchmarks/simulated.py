@@ -46,6 +46,7 @@ def week():
     plan = Plan(tuple(ModelPlan(file.stem, str(file)) for file in SAMPLES.glob("*.onnx")))
     with tempfile.TemporaryDirectory() as out:
         state, folder = RunState(plan, describe_machine(), out), RunFolder(out)
+        state.apply(StageBegan(Stage("run", tuple(range(len(plan.models))))), 0)
         for t in (*range(1, 3600), *range(3600, 7 * 86400 + 1, 5)):
             advance(state, len(plan.models), t, 1 if t < 3600 else 5)
             if t >= folder.next_line_s:

@@ -80,6 +80,8 @@ def wrong_output(
             "Look for overflow or for memory that was never set. If the model is meant to give it, "
             "add a reference that has it, or --allow nonfinite."
         )
+        if seen and seen.follows_unset_memory:  # the NaN may be our own poison
+            _, evidence, next_step, _ = explain(seen)
     return Finding(
         first.kind,
         "fail",

@@ -1,6 +1,6 @@
 """Run the installed modelstress beside its baselines, in turns, and print the median ratios.
 
-python benchmarks/run.py MODELS_FOLDER [--rounds 7] [--seconds 1] [--only WORD]
+python benchmarks/run.py MODELS_FOLDER [--rounds 5] [--seconds 1] [--only WORD]
 """
 
 import argparse
@@ -231,7 +231,7 @@ def cases(b):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the models are kept")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0)
     parser.add_argument("--only", nargs="+", default=[""], help="cases with one of these words")
     args = parser.parse_args()

@@ -88,7 +88,7 @@ def test_a_host_that_differs_from_the_majority_is_named(cli, dask, fault):
     finding = cli(*run).failed("mismatch", "host")
     assert (finding["host"], "output 'y' at [0, 0]" in finding["message"]) == ("c", True)
     many = ["--atol", 1e-5, "--samples", 40]
-    cli(*run, *many).passed()
+    assert all(m["distinct_inputs"] > 40 for m in cli(*run, *many).passed().report["models"])
     cli(*fault("host", size=22), *run[3:], *many).failed("mismatch", "host")
 
 

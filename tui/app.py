@@ -13,6 +13,7 @@ from textual.widgets import Footer, Static
 
 from stress.report.terminal import text
 from stress.schema.report import Finding, Run
+from stress.schema.units import counted
 from tui import pages, views
 from tui.widgets import Lines, Rows
 
@@ -106,9 +107,9 @@ class Dashboard(App[None]):
         self.banner.redraw()
         self.required.redraw()
         model, span = report.models[selected], "whole run" if self.whole_run else "last minute"
-        self.charts.border_title = text(
-            f"{views.shortened(model.label, 40).rstrip()}, {model.state}: {span}"
-        )
+        name = views.shortened(model.label, 30).rstrip()
+        inputs = counted(model.distinct_inputs, "different input")
+        self.charts.border_title = text(f"{name}, {model.state}, {inputs}: {span}")
         self.charts.redraw()
         if self.page != "overview":
             self.draw_page()

@@ -12,7 +12,7 @@ from stress.runtime.model_file import ModelFiles
 from stress.runtime.settings import settings_for
 from stress.schema.errors import InputError
 from stress.schema.facts import Phase
-from stress.schema.messages import Doubted, Failed, Interval, Started
+from stress.schema.messages import Doubted, Explained, Failed, Interval, Started
 from stress.schema.plan import Action
 from stress.system.cpus import ALL_CPUS, running_on
 from stress.system.limits import CAN_PIN
@@ -105,6 +105,8 @@ class Model:
         self.failures.count_calls(taker.calls)
         failures, errors = dict(taker.failures), dict(taker.errors)
         self.context.send(Interval(self.index, 0, None, failures=failures, errors=errors))
+        if self.failures.first_mismatch:
+            self.context.send(Explained(self.index, self.failures.evidence))
         if self.checker:
             require_checkable_reference(self.checker)
             if plan.checks_outputs and has_no_finite_value(self.checker):

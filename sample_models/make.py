@@ -79,7 +79,8 @@ def encoder():
     hidden = b.op("Sub", b.constant(1), b.op("Cast", "attention_mask", to=FLOAT))
     bias = b.op("Unsqueeze", b.op("Mul", hidden, b.constant(-1e4)), b.constant([1, 2], np.int64))
     split, joined = b.constant([0, 0, heads, -1], np.int64), b.constant([0, 0, width], np.int64)
-    gain = b.constant(np.ones(width))
+    # The bias is optional, but ONNX Runtime 1.17 aborts without it.
+    norm = b.constant(np.ones(width)), b.constant(np.zeros(width))
     for _ in range(2):
         q, k, v = (
             b.op("Transpose", b.op("Reshape", b.dense(x, width, width), split), perm=order)
@@ -88,9 +89,9 @@ def encoder():
         scores = b.op("Mul", b.op("MatMul", q, k), b.constant((width / heads) ** -0.5))
         mixed = b.op("MatMul", b.op("Softmax", b.op("Add", scores, bias)), v)
         mixed = b.op("Reshape", b.op("Transpose", mixed, perm=[0, 2, 1, 3]), joined)
-        x = b.op("LayerNormalization", b.op("Add", x, b.dense(mixed, width, width)), gain)
+        x = b.op("LayerNormalization", b.op("Add", x, b.dense(mixed, width, width)), *norm)
         wide = b.op("Relu", b.dense(x, width, 4 * width))
-        x = b.op("LayerNormalization", b.op("Add", x, b.dense(wide, 4 * width, width)), gain)
+        x = b.op("LayerNormalization", b.op("Add", x, b.dense(wide, 4 * width, width)), *norm)
     b.op("Identity", x, out=["embeddings"])
     mask = (np.arange(48) < 40).astype(np.int64)[None]
     sample = {"input_ids": rng.integers(vocabulary, size=(1, 48)) * mask, "attention_mask": mask}

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stress.planning.arguments import ModelArgument, plan_from_arguments
+from stress.runtime.environments import interpreter_for
 from stress.schema.errors import InputError
 from stress.schema.plan import Plan
 from stress.schema.report import Report, Run
@@ -39,6 +40,7 @@ def run(
         plan = plan_from_arguments(models, options, Path(scratch))
         if not isinstance(out, str | os.PathLike | None) or "\0" in str(out):
             raise InputError(f"out: expected the path of a folder, found {out!r}.")
+        fetch_runtimes(plan, announce=lambda line: None)
         job = Job(plan, RunFolder(os.path.abspath(out or new_folder())))
         job.start()
         try:
@@ -50,6 +52,12 @@ def run(
             job.run.stop(signal.SIGINT)
             job.wait()
             raise
+
+
+def fetch_runtimes(plan: Plan, announce: Callable[[str], None]) -> None:
+    """Before the run begins, so that Ctrl-C or a refusal leaves no run folder."""
+    for runtime in plan.runtimes:
+        interpreter_for(runtime, announce)
 
 
 class Job:

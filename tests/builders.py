@@ -5,8 +5,11 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 
-def write_model(path, text, opset=21, **weights):
-    header = f'<ir_version: 10, opset_import: ["" : {opset}, "ai.onnx.ml" : 3]> model '
+def write_model(path, text, opset=20, **weights):
+    """By default, in a form that the oldest runtime loads."""
+    header = (
+        f'<ir_version: {9 + (opset > 20)}, opset_import: ["" : {opset}, "ai.onnx.ml" : 3]> model '
+    )
     model = onnx.parser.parse_model(header + text)
     model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in weights.items())
     onnx.save(model, path)
@@ -34,6 +37,7 @@ def write_fault_model(
         outputs.append(helper.make_tensor_sequence_value_info("extra", TensorProto.FLOAT, None))
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("kit.faults", 1)]
     graph = helper.make_graph(nodes, "copy", [x], outputs)
+    graph.value_info.extend([helper.make_tensor_value_info("t", TensorProto.FLOAT, [1, width])] * inner)
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
     return path
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,12 @@ ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "sample_models"
 COMMAND = [sys.executable, "-m", "stress"]
 CPUS = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+RELEASE = tuple(map(int, version("onnxruntime").split(".")[:2]))
 two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs that threads can be pinned to")
+
+
+def needs_runtime(*release):
+    return pytest.mark.skipif(release > RELEASE, reason=f"needs ONNX Runtime {release} or later")
 
 
 @dataclass
@@ -117,6 +123,19 @@ def cli(tmp_path):
     for process in runner.started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture(scope="session")
+def cache_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def cache(cache_home, monkeypatch):
+    """For --runtime, which fetches from the package index. Downloads are kept between test runs."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache_home))
+    monkeypatch.setenv("UV_CACHE_DIR", str(ROOT / ".pytest_cache/uv"))
+    return cache_home / "modelstress"
 
 
 @pytest.fixture(scope="session")

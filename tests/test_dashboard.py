@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -146,9 +147,10 @@ def test_a_pause_counts_neither_as_time_nor_as_a_hang(tmp_path):
 
     async def script(pilot):
         async def until(text):
-            async with asyncio.timeout(30):
-                while text not in await screen(pilot):
-                    await asyncio.sleep(0.1)
+            deadline = time.monotonic() + 30
+            while text not in await screen(pilot):
+                assert time.monotonic() < deadline
+                await asyncio.sleep(0.1)
 
         await until("PASSING")
         await pilot.press("p")

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from builders import write_model
-from conftest import CPUS, two_cpus
+from conftest import CPUS, needs_runtime, two_cpus
 
 
 @pytest.fixture
@@ -128,6 +128,7 @@ def test_an_error_before_the_load_is_a_failure_not_a_usage_error(cli, fault, at)
     assert (result.failed("error")["count"], result.model["inferences"]) == (1, 10)
 
 
+@needs_runtime(1, 24)
 def test_an_error_that_is_not_utf8_keeps_the_runtimes_words(cli, fault):
     assert "Ger\\xe4t fort" in cli(*fault("latin1_error"), "-c", 1000).failed("error")["message"]
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from simulation import simulated_run
 
 from stress.engine.pacing import FullQueue, TimedQueue
-from stress.report.interference import matrix, show_interference
+from stress.report.interference import Threads, matrix, show_interference
 
 SECOND = 10**9
 
@@ -161,12 +161,13 @@ def test_interference_is_the_ratio_of_speeds_alone_and_in_company():
         return replace(report, legs=stages)
 
     rounds = [({"a": 100}, {"b": 60}, {"a": shared, "b": 20}) for shared in (50, 40, 25)]
-    reports = {1: measured(*sum(rounds, ())), 2: measured({"a": 80, "b": 40})}
+    reports = {Threads(1, True): measured(*sum(rounds, ()))}
+    reports[Threads(2, False)] = measured({"a": 80, "b": 40})
     found = matrix(reports, [])
     a, b = found.rows
     assert (a.beside["b"].value, a.beside["b"].noise, b.with_all.value) == (2.5, 1, 3)
     assert found.settings[1].speed.value == pytest.approx(2)
-    assert "\nBest measured: --intra-threads 2." in list(show_interference(found, 2))
+    assert "\nBest measured: --intra-threads 2 --no-spinning." in list(show_interference(found, 2))
 
 
 def test_isolated_models_start_together_after_the_slowest_warm_up(cli, fault):

@@ -4,12 +4,12 @@ import ast
 import re
 import subprocess
 import sys
-import tomllib
 
 from builders import doubler
 from conftest import ROOT
 
 from stress.planning.options import OPTIONS
+from stress.runtime.fetching import ENGINE_NEEDS
 
 # Every package may import `schema` and `system`, and these.
 MAY_IMPORT = {
@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "engine": {"tensors", "graph", "samples", "runtime", "workload", "storage"},
     "verdict": set(),
     "report": {"verdict", "runtime"},
-    "supervisor": {"tensors", "samples", "verdict", "storage"},
+    "supervisor": {"tensors", "samples", "runtime", "verdict", "storage"},
     "cluster": {"tensors", "verdict", "supervisor", "storage"},
     "tui": {"report"},
 }
@@ -93,9 +93,13 @@ def test_the_docs_name_every_option_and_link_only_to_what_exists():
             assert (page.parent / target).exists(), (page, target)
 
 
-def test_the_install_route_for_other_runtimes_lists_every_other_dependency():
-    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    names = [name for need in needs if (name := re.match(r"\w+", need)[0]) != "onnxruntime"]
-    assert f"pip install {' '.join(names)}" in (ROOT / "docs/providers.md").read_text(
-        encoding="utf-8"
-    )
+def test_engines_elsewhere_get_the_versions_that_we_declare():
+    declared = (ROOT / "pyproject.toml").read_text()
+    assert [need for need in ENGINE_NEEDS if f'"{need}"' not in declared] == []
+
+
+def test_no_message_advises_an_install_that_would_bring_a_runtime():
+    for file in ROOT.glob("stress/**/*.py"):
+        assert not re.search(r"install\W+(\.|modelstress|onnxruntime)", file.read_text("utf-8")), (
+            file
+        )

@@ -16,7 +16,7 @@ import onnx
 import psutil
 import pytest
 from builders import doubler, write_model
-from conftest import ROOT, two_cpus, wait_until_measuring
+from conftest import ROOT, needs_runtime, two_cpus, wait_until_measuring
 from prometheus_client.parser import text_string_to_metric_families
 
 from stress.runtime.model_file import read_model
@@ -233,6 +233,7 @@ def test_a_replay_brings_back_the_other_models_or_says_what_it_lacks(cli, fault)
 
 
 @pytest.mark.parametrize("version", sorted(STORED.iterdir()), ids=lambda path: path.name)
+@needs_runtime(1, 18)
 def test_what_each_released_format_stored_still_opens(cli, version):
     assert "still there" in cli("compare", version, version, out=False).out
     cli("replay", version / "bundle").failed("reference")

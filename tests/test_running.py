@@ -103,7 +103,9 @@ def test_a_bad_model_is_refused_before_any_stress(cli, tmp_path, content, cause)
         (["--cuont", "3"], "--count"),
         (["--provider", "cuda"], "not in this ONNX Runtime"),
         (["--device-id", "1"], "no devices"),
-        (["--provider-library", "no_such_plugin"], "cannot load"),
+        (["--provider-library", "no_such_plugin"], "library"),
+        (["--provider", "cpu,azure"], "Put it last"),
+        (["--no-arena", "-s", "1GB"], "--no-arena"),
         (["--custom-ops", "double.onnx"], "custom operators"),
         (["--shape", "z=1x4"], "no input named 'z'"),
         (["--shape", "x=2x4"], "expected shape 1x4"),
@@ -147,9 +149,8 @@ def test_an_earlier_run_is_never_overwritten(cli, tmp_path):
     cli(doubler(tmp_path), "--out", "double.onnx/run", out=False).refused("double.onnx/run")
 
 
-def test_modules_in_the_users_folder_are_not_imported_by_the_engine(cli, tmp_path, monkeypatch):
+def test_modules_in_the_users_folder_are_not_imported_by_the_engine(cli, tmp_path):
     (tmp_path / "onnxruntime.py").write_text("raise SystemExit(9)")
-    monkeypatch.setenv("PYTHONSAFEPATH", "1")  # as it is for the installed command
     cli(doubler(tmp_path), "-c", 1).passed()
 
 

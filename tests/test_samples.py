@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 from builders import doubler, weights, write_model
-from conftest import SAMPLES
+from conftest import SAMPLES, needs_runtime
 from onnx import TensorProto, helper
 
 
@@ -113,6 +113,7 @@ def test_samples_that_would_not_fit_are_refused_before_allocating(cli):
     cli(SAMPLES / "cnn.onnx", "--batch", 10**9).refused("free memory")
 
 
+@needs_runtime(1, 24)
 def test_every_type_runs_and_survives_recording(cli, tmp_path):
     names = (
         "FLOAT DOUBLE FLOAT16 BFLOAT16 FLOAT8E4M3FN FLOAT8E5M2 BOOL STRING INT4 UINT4 INT8 UINT8 "
@@ -164,6 +165,7 @@ def test_an_ort_file_gets_the_same_inputs_as_its_onnx(cli, tmp_path):
     assert recipe(cli("encoder.ort", "-c", 3).passed())["input_ids"]["high"] == 999
 
 
+@needs_runtime(1, 21)
 def test_external_weights_work_beside_the_model_and_through_links(cli, tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots/main"
     snapshot.mkdir(parents=True)
@@ -184,6 +186,7 @@ def test_external_weights_work_beside_the_model_and_through_links(cli, tmp_path)
     cli(snapshot / "m.onnx").refused("m.data")
 
 
+@needs_runtime(1, 18)
 def test_a_table_inside_a_function_is_found(cli, tmp_path):
     body = [helper.make_node("Gather", ["t", "i"], ["o"])]
     lookup = helper.make_function(
@@ -198,6 +201,7 @@ def test_a_table_inside_a_function_is_found(cli, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float", "uint8"])
+@needs_runtime(1, 23)
 def test_random_values_follow_the_documented_distributions(cli, tmp_path, dtype):
     cli(doubler(tmp_path, shape="[100000]", dtype=dtype), "-c", 1, "--save-samples", "s").passed()
     values = np.load(tmp_path / "s/double/inputs/0000.npz")["x"]

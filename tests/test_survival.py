@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 from builders import doubler, write_model
-from conftest import wait_for, wait_until_measuring
+from conftest import needs_runtime, wait_for, wait_until_measuring
 
 from stress.schema.plan import ModelPlan, Plan
 from stress.supervisor.clock import Clock
@@ -257,6 +257,7 @@ def test_an_engine_that_is_stopped_is_a_hang_in_a_call_or_between_them(cli, faul
     assert "between calls" in cli.finish(process).failed("hang")["message"]
 
 
+@needs_runtime(1, 23)
 def test_a_plug_in_that_blocks_on_import_meets_the_load_timeout(cli, tmp_path):
     (tmp_path / "stuck_plugin.py").write_text("import time; time.sleep(600)")
     plug_in = ["--provider", "x", "--provider-library", "stuck_plugin", "--load-timeout", "1s"]

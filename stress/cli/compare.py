@@ -53,6 +53,7 @@ def main(arguments: Sequence[str]) -> int:
         by_value = partial(
             saved_differences, *folders, old.samples.count if old.samples else 0, tolerance
         )
+        rows += changes.platforms(old, new)
         rows += changes.speeds(old, new, args.max_slowdown / 100)
         rows += changes.memory(old, new, args.max_memory_growth / 100)
         rows += changes.outputs(old, new, by_value, tolerance is not None)

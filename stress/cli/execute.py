@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from stress.api import Job
+from stress.api import Job, fetch_runtimes
 from stress.schema.plan import Plan
 from stress.schema.report import Report
 from stress.storage.folder import RunFolder
@@ -62,10 +62,18 @@ def watch(job: Job, view: Viewer) -> None:
     viewed.set()
 
 
+def announce(line: str) -> None:
+    from stress.cli.console import show
+
+    show(line, error=True)
+
+
 def run_quietly(plan: Plan, out: str | None) -> Report:
+    fetch_runtimes(plan, announce)
     return execute(Job(plan, RunFolder(out)))
 
 
 def describe(plan: Plan) -> Report:
     """Load the models on the CPU and choose their samples, with no run and no folder."""
+    fetch_runtimes(plan, announce)
     return execute(Job(plan.choosing_only(), None), more_to_come=True)

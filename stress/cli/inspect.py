@@ -20,6 +20,7 @@ ALSO = (
     "atol",
     "rtol",
     "custom_ops",
+    "runtime",
     "provider",
     "provider_library",
     "timeout",

@@ -8,16 +8,16 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from stress.api import Job
+from stress.api import Job, fetch_runtimes
 from stress.cli.console import show
-from stress.cli.execute import execute
+from stress.cli.execute import announce, execute
 from stress.cli.parser import Parser, checked
 from stress.planning.build import build_plan
 from stress.planning.options import GROUPS
-from stress.report.interference import Interference, matrix, show_interference
+from stress.report.interference import Interference, Threads, matrix, show_interference
 from stress.report.summary import verdict
 from stress.schema.errors import InputError, accessing
-from stress.schema.plan import Plan, Stage, one_by_one
+from stress.schema.plan import ModelPlan, Plan, Stage, one_by_one
 from stress.schema.report import Report
 from stress.schema.units import parse_seconds
 from stress.storage.folder import RunFolder, new_folder
@@ -26,7 +26,7 @@ from stress.verdict.limits import disturbance_note
 
 DESCRIPTION = """\
 Run each model alone, in pairs and all together, and show the slowdowns as a matrix.
-Then try other thread settings with all of them running. Every output is checked."""
+Then try other thread settings and no spinning, with all running. Every output is checked."""
 OPTIONS = [option.key for group in ("inputs", "runtime") for option in GROUPS[group]]
 OPTIONS += ["atol", "rtol", "workers", "isolate", "timeout", "load_timeout"]
 ROUNDS = 3
@@ -68,27 +68,26 @@ def main(arguments: Sequence[str]) -> int:
         raise InputError(
             f"{len(groups)} combinations need more time. Give --duration {needed + 1:.0f}s."
         )
+    fetch_runtimes(plan, announce)
     root = Path(args.out) if args.out else new_folder()
     share = max(1, cpu_budget() // plan.threads_at_once)
     used = {share if model.intra_threads is None else model.intra_threads for model in plan.models}
     first = measure(plan, groups * ROUNDS, stage_s, root / "matrix")
-    reports = {used.pop() if len(used) == 1 else None: first}
+    spins = all(model.spinning is not False for model in plan.models)
+    reports = {Threads(used.pop() if len(used) == 1 else None, spins): first}
     overhead_s = time.monotonic() - started - stage_s * ROUNDS * len(groups)
-    others = [
-        threads for threads in dict.fromkeys((1, share, cpu_budget(), 0)) if threads not in reports
-    ]
+    trials = [Threads(count, spins) for count in (1, share, cpu_budget(), 0)]
+    trials += [Threads(count, spinning=False) for count in (share, 0) if count != 1]
+    others = [threads for threads in dict.fromkeys(trials) if threads not in reports]
     last = first
     for position, threads in enumerate(others):
         left_s = (args.duration - (time.monotonic() - started)) / (len(others) - position)
         if last.verdict != "pass" or left_s <= 0:
             break
         stage_s = max(SHORTEST_STAGE_S, (left_s - overhead_s) / ROUNDS)
-        retuned = replace(
-            plan, models=tuple(replace(m, intra_threads=threads) for m in plan.models)
-        )
-        last = reports[threads] = measure(
-            retuned, [everyone] * ROUNDS, stage_s, root / f"threads-{threads}"
-        )
+        retuned = replace(plan, models=tuple(with_threads(m, threads) for m in plan.models))
+        name = f"threads-{threads.intra}" + "-no-spinning" * (not threads.spinning)
+        last = reports[threads] = measure(retuned, [everyone] * ROUNDS, stage_s, root / name)
     if last.verdict != "pass":
         show(*verdict(last))
         return last.exit_code
@@ -104,6 +103,11 @@ def main(arguments: Sequence[str]) -> int:
         f"PASS: {first.reason}",
     )
     return 0
+
+
+def with_threads(model: ModelPlan, threads: Threads) -> ModelPlan:
+    spinning = model.spinning if threads.spinning else False
+    return replace(model, intra_threads=threads.intra, spinning=spinning)
 
 
 def flat_out(plan: Plan) -> Plan:

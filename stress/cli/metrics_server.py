@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stress.report.metrics import families
-from stress.schema.errors import InputError
+from stress.schema.errors import InputError, missing_package
 from stress.schema.report import Snapshot
 
 
@@ -12,7 +12,7 @@ def serve_metrics(host: str, port: int, snapshot: Callable[[], Snapshot | None])
     try:
         from prometheus_client import CollectorRegistry, start_http_server
     except ImportError:
-        raise InputError("--metrics needs prometheus-client: pip install '.[metrics]'") from None
+        raise missing_package("--metrics", "prometheus-client") from None
 
     class Collector:
         def collect(self) -> Iterator[Any]:

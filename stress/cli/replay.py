@@ -19,7 +19,7 @@ the call that failed or for a minute. -c and -d replace both limits, and the oth
 saved settings. PATH is a folder under a run's failures/.
 Exits 1 if it fails again, and 2 if the call was not reached or a condition was lacking."""
 OPTIONS = ["count", "duration", "timeout", "load_timeout", "workers", "pin", "intra_threads"]
-OPTIONS += ["custom_ops", "provider", "provider_option", "provider_library", "device_id"]
+OPTIONS += ["runtime", "custom_ops", "provider", "provider_option", "provider_library", "device_id"]
 OPTIONS += ["session_config", "atol", "rtol", "ref_atol", "ref_rtol", "rate", "verbose"]
 
 

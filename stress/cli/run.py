@@ -4,15 +4,17 @@ import argparse
 import os
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 import sample_models
 from stress import __version__
-from stress.api import Job
-from stress.cli.execute import Viewer, execute
+from stress.api import Job, fetch_runtimes
+from stress.cli.execute import Viewer, announce, execute
 from stress.cli.headless import print_progress
 from stress.cli.parser import Parser, checked
-from stress.planning.build import build_plan
+from stress.planning.build import REFERENCE_TOLERANCES, build_plan
 from stress.schema.errors import InputError
-from stress.schema.plan import Plan
+from stress.schema.plan import ModelPlan, Plan
 from stress.schema.units import parse_whole
 from stress.storage.folder import RunFolder
 
@@ -37,6 +39,7 @@ commands (each has its own --help):
 An option about a model applies to all of them, or with a NAME: prefix to one,
 as in --input mnist:digit.npy. NAME is the file's name without its extension."""
 EPILOG = "exit codes: 0 pass, 1 fail, 2 could not run, 128 + signal stopped early"
+DEVICE_ATOL, DEVICE_RTOL = 2e-2, 1e-2
 # With any of these, the demo leaves out its input and reference files.
 RESHAPING = ("inputs", "shapes", "dims", "batch", "ranges", "constants", "samples", "cpu_reference")
 
@@ -60,7 +63,17 @@ def demo(arguments: Sequence[str], dashboard: Viewer) -> int:
         for option, text in args.flags
     )
     source = folder if own_inputs else os.path.join(folder, "plan.toml")
-    return run_plan(build_plan([source], args.flags, is_live(args)), args, dashboard)
+    plan = build_plan([source], args.flags, is_live(args))
+    if not any(option.field in REFERENCE_TOLERANCES for option, _ in args.flags):
+        plan = replace(plan, models=tuple(map(allowing_for_devices, plan.models)))
+    return run_plan(plan, args, dashboard)
+
+
+def allowing_for_devices(model: ModelPlan) -> ModelPlan:
+    """Devices multiply in fewer bits by default, as CUDA does with TF32."""
+    if not (model.on_device and model.references):
+        return model
+    return replace(model, ref_atol=max(model.ref_atol or 0, DEVICE_ATOL), ref_rtol=DEVICE_RTOL)
 
 
 def run_parser(command: str, usage: str, description: str) -> Parser:
@@ -115,7 +128,9 @@ def run_plan(plan: Plan, args: argparse.Namespace, dashboard: Viewer) -> int:
         from stress.cluster.connect import connect
 
         cluster = connect(plan, args.cluster, *tls)
-    job = Job(plan, RunFolder(args.out), cluster, print_log if plan.verbose and not live else None)
+    else:
+        fetch_runtimes(plan, announce)
+    job = Job(plan, RunFolder(args.out), cluster, announce if plan.verbose and not live else None)
     report = execute(job, dashboard if live else print_progress)
 
     from stress.cli.console import show
@@ -123,9 +138,3 @@ def run_plan(plan: Plan, args: argparse.Namespace, dashboard: Viewer) -> int:
 
     show(*summary(report))
     return report.exit_code
-
-
-def print_log(line: str) -> None:
-    from stress.cli.console import show
-
-    show(line, error=True)

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 import msgspec
 from msgspec.structs import replace
 
+from stress.schema.facts import is_rounding_of_a_build
 from stress.schema.plan import Plan, safe_file_name
 from stress.schema.report import Bundle, ModelReport, Report
 from stress.storage.baselines import saved_differences
@@ -75,18 +76,19 @@ class Collector:
     def disagreement(self, one: ModelReport, other: ModelReport) -> str | None:
         assert one.session and other.session and one.samples
         digests = one.session.baseline_sha256, other.session.baseline_sha256
-        tolerance = self.models[one.name].run_tolerance
-        if digests[0] == digests[1] or (tolerance and not self.final):
+        model = self.models[one.name]
+        tolerance, may_differ = model.run_tolerance, model.run_tolerance or model.on_device
+        if digests[0] == digests[1] or (may_differ and not self.final):
             return None
         folders = [self.baselines.get((one.name, digest)) for digest in digests]
         found = None
         if folders[0] and folders[1]:
             found = saved_differences(folders[0], folders[1], one.samples.count, tolerance)
-        if found:
+        if found and not (model.on_device and is_rounding_of_a_build(found)):
             return f"output {found[0].output!r} {found[0].summary}"
-        if found is not None and tolerance:
+        if found is not None and may_differ:
             return None
-        if tolerance:
+        if may_differ:
             self.unsettled.add(one.name)
             return None
         return f"its digest is {digests[1][:8]}, not {digests[0][:8]}"

@@ -6,7 +6,7 @@ import warnings
 from typing import Any, NamedTuple
 
 from stress.cluster.host import Identity, identify
-from stress.schema.errors import InputError
+from stress.schema.errors import InputError, missing_package
 from stress.schema.plan import Plan
 
 CONNECT_S = 4
@@ -47,7 +47,7 @@ def connect(
     try:
         import distributed
     except ImportError:
-        raise InputError("--cluster needs Dask: pip install '.[cluster]'") from None
+        raise missing_package("--cluster", "distributed") from None
     # What goes wrong is reported as a message or a finding, and must not tear the dashboard.
     logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
     logging.getLogger("tornado").setLevel(logging.CRITICAL + 1)
@@ -81,7 +81,7 @@ async def knock(dask: Any, address: str, security: Any) -> None:
 def find_hosts(plan: Plan, client: Any, address: str) -> list[Host]:
     try:
         answers = client.sync(client.run, identify, on_error="return", callback_timeout=ANSWER_S)
-    except TimeoutError:
+    except asyncio.TimeoutError:
         raise InputError(f"{address}: a worker does not answer. Restart or remove it.") from None
     if not answers:
         raise InputError(

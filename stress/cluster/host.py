@@ -165,7 +165,8 @@ def evidence(folder: Path, plan: Plan) -> bytes:
     ]
     for model in plan.models:
         baselines = sorted(folder.glob(f"baselines/{model.folder_name}/*"))
-        if model.run_tolerance or sum(file.stat().st_size for file in baselines) <= SMALL_BASELINES:
+        is_small = sum(file.stat().st_size for file in baselines) <= SMALL_BASELINES
+        if is_small or model.run_tolerance or model.on_device:
             files += baselines
     with zipfile.ZipFile(archive := BytesIO(), "w") as target:
         for file in files:

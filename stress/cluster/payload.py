@@ -15,6 +15,7 @@ from stress.schema.report import ModelReport
 def choosing_plan(plan: Plan, samples: Path) -> Plan:
     """The controller chooses the samples on its own CPU, so that every host gets the same bytes."""
     on_cpu: dict[str, object] = {
+        "runtime": None,
         "provider": "cpu",
         "provider_options": {},
         "provider_library": None,

@@ -51,6 +51,8 @@ class Caller:
     def bind(self, done: int) -> None:
         session = self.model.sessions.of(self.worker)
         self.sequence.bind(session, done)
+        if self.sequence.own_baselines and not session.gave_baselines:
+            self.sequence.own_baselines.expect_new_session()
         self.opening = None if session.has_run else self.number + 1
         session.has_run = True
         if self.round and self.opening:
@@ -149,17 +151,21 @@ class Caller:
                 break
             end = clock()
             record(end - start)
-            if (differs() and self.is_wrong(number, call)) or end >= until:
+            if (differs() and self.look_into(number, call)) or end >= until:
                 break
         cells[PHASE] = Phase.IDLE
         self.number, self.ended = number, end
 
-    def is_wrong(self, number: int, call: Call) -> bool:
+    def look_into(self, number: int, call: Call) -> bool:
+        """Returns whether the loop must stop: the call was wrong, or the calls were made anew."""
         if self.round and call.step.is_new:
             return self.round.on_difference(call, partial(self.call_id, number, call.step))
+        adopted = self.sequence.own_baselines and self.sequence.own_baselines.adopt(call)
         if faults := self.responder.faults_in(call):
             self.responder.report(self.call_id(number, call.step), faults, call.outputs())
-        return bool(faults)
+        if adopted:
+            self.sequence.bind(self.model.sessions.of(self.worker), self.sequence.done)
+        return bool(faults or adopted)
 
     def on_error(self, number: int, call: Call, text: str) -> None:
         call_id = self.call_id(number, call.step)

@@ -1,7 +1,8 @@
 """A model's life cycle: initial, loaded, started, and back."""
 
 import itertools
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stress.engine.context import Context
@@ -68,7 +69,7 @@ class Model:
         plan = self.context.plan
         try:
             with self.statuses[0].showing(Phase.LOADING):  # a plug-in can block on import
-                settings = settings_for(self.plan, plan)
+                settings = settings_for(self.plan, plan)._replace(compiling=self.compiling)
         except InputError as error:
             raise InputError(f"{self.plan.name}: {error}") from None
         if self.plan.pin and not (CAN_PIN and set(self.plan.pin) <= set(ALL_CPUS)):
@@ -78,6 +79,7 @@ class Model:
             self.workload, self.first_calls = prepare(
                 self.context, self.index, settings, self.statuses[0]
             )
+        settings = settings._replace(layouts=self.workload.layouts)
         files = ModelFiles(Path(self.plan.path), self.workload.info)
         self.sessions = Sessions(
             self.plan, files, settings, self.cpus, self.statuses, self.workload.content
@@ -87,6 +89,12 @@ class Model:
         if not plan.measures:
             record_for_hosts(plan, self.workload)
 
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """The threads that a compiler starts would inherit a worker's one CPU."""
+        with self.statuses[0].compiling(), running_on(self.cpus):
+            yield
+
     def load(self) -> None:
         self.sessions.load()
 
@@ -95,13 +103,18 @@ class Model:
         if self.checker:
             return
         session, plan = self.sessions.of(0), self.context.plan
-        on_device = self.sessions.settings.on_device
-        taker = BaselineTaker(session, self.workload, self.failures, self.statuses[0], on_device)
+        taker = BaselineTaker(session, self.workload, self.failures, self.statuses[0])
         with suppress(NoBaseline):
             self.checker = taker.take(self.cpus, plan.checks_outputs, self.doubt)
             taker.take_throwaways(self.first_calls, self.checker)
+        if self.checker and session.settings.on_device:
+            try:
+                session.require_nodes_on_device()
+            except InputError as error:
+                raise InputError(f"{self.plan.name}: {error}") from None
         self.first_calls = ThrowawayFaults([], [])
-        session.has_run, self.last_baseline_sample = True, taker.last_sample
+        session.has_run = session.gave_baselines = True
+        self.last_baseline_sample = taker.last_sample
         self.failures.count_calls(taker.calls)
         failures, errors = dict(taker.failures), dict(taker.errors)
         self.context.send(Interval(self.index, 0, None, failures=failures, errors=errors))

@@ -2,20 +2,26 @@
 
 from pathlib import Path
 
+import numpy as np
+from msgspec.structs import replace
+
 from stress.engine.context import Context
 from stress.engine.randomness import left_false, noisy_outputs, open_throwaway
 from stress.engine.throwaway import Tryout, writes_in_place
 from stress.graph.hints import hints_for
 from stress.graph.scaling import with_scaling
+from stress.runtime.devices import describe_device
 from stress.runtime.model_file import ModelFile, read_model
+from stress.runtime.ort import runtime_versions
 from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
+from stress.runtime.values import is_plain_tensor
 from stress.samples.choose import Chooser, Sample
 from stress.samples.new import NewInputs, make_blueprint
 from stress.samples.overrides import unused_names
 from stress.samples.source import SampleSource
 from stress.schema.errors import InputError
-from stress.schema.facts import ModelInfo, Origin, Phase, SampleInfo, varies
+from stress.schema.facts import ModelInfo, Origin, Phase, SampleInfo, platform_name, varies
 from stress.schema.messages import Chosen, Described, Trying
 from stress.schema.plan import ModelPlan
 from stress.system.limits import cpu_budget
@@ -33,6 +39,9 @@ def prepare(
     context: Context, index: int, settings: SessionSettings, status: WorkerStatus
 ) -> tuple[Workload, ThrowawayFaults]:
     model, plan = context.plan.models[index], context.plan
+    if plan.replay and plan.replay.reference_needs_platform:
+        here = platform_name(runtime_versions(), describe_device(model, settings.provider))
+        model = model if here == plan.replay.platform else replace(model, references=())
     with status.showing(Phase.LOADING):
         file = read_model(Path(model.path))
         random_nodes = file.graph.random_nodes(
@@ -41,7 +50,8 @@ def prepare(
         content, throwaway = open_throwaway(
             model, settings, file, bool(random_nodes) and plan.checks_outputs
         )
-    session, tryout = throwaway.session, Tryout(throwaway.session, status, plan.timeout_s / 2)
+    limit_s = plan.timeout_s if throwaway.on_cpu else plan.load_timeout_s
+    session, tryout = throwaway.session, Tryout(throwaway.session, status, limit_s / 2)
 
     def run(origin: Origin, values: Values) -> Values:
         context.send(Trying(index, origin))
@@ -74,7 +84,9 @@ def prepare(
         random_nodes = [node for node in random_nodes if node.op == "Sampling"]
     random_outputs = file.graph.made_from(random_nodes) & set(session.output_names)
     with status.showing(Phase.CHOOSING_SAMPLES):
-        may_bind = not (settings.on_device or content or random_outputs)
+        tensors = (*samples[0].inputs.values(), *samples[0].outputs.values())
+        fits = not settings.on_device or all(map(is_plain_tensor, tensors))
+        may_bind = fits and not (content or random_outputs)
         bindable = may_bind and writes_in_place(session, samples)
     origins = tuple(sample.origin for sample in samples)
     blueprint = make_blueprint(source, origins, hints, chooser.first_guess)
@@ -83,6 +95,8 @@ def prepare(
     ranges = (
         new_inputs.blueprint.model.dim_ranges if new_inputs and new_inputs.blueprint.model else {}
     )
+    if settings.graph_capture and ranges:
+        raise InputError(f"{model.name}: {settings.graph_capture} needs one shape. Drop the range.")
     workload = Workload(
         info,
         source,
@@ -95,6 +109,7 @@ def prepare(
         content,
         noisy,
         dropped_references=sum(map(len, kept)) < sum(map(len, references)),
+        layouts={shapes_of(s.inputs): layout_of(s.outputs) for s in samples if bindable},
     )
     context.send(Chosen(index, summarize(workload, samples[0].outputs), origins, unused, blueprint))
     faults = ThrowawayFaults(tryout.errors, [])
@@ -106,6 +121,12 @@ def prepare(
     with status.showing(Phase.CLEAN_UP):
         session.close()
     return workload, faults
+
+
+def layout_of(tensors: Values) -> Values:
+    """Their types and shapes, in no memory."""
+    arrays = {name: np.asarray(value) for name, value in tensors.items()}
+    return {name: np.broadcast_to(np.zeros((), a.dtype), a.shape) for name, a in arrays.items()}
 
 
 def episode_of(

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from stress.graph.graph import Graph
 from stress.runtime.model_file import ModelFile, without_randomness
-from stress.runtime.session import Throwaway, throwaway_session
+from stress.runtime.opening import Throwaway, throwaway_session
+from stress.runtime.releases import RELEASE, WEIGHTS_BESIDE_MEMORY
 from stress.runtime.settings import SessionSettings
 from stress.samples.choose import Sample
 from stress.schema.errors import InputError
@@ -32,7 +33,8 @@ def open_throwaway(
     model: ModelPlan, settings: SessionSettings, file: ModelFile, fix_noise: bool
 ) -> tuple[bytes | None, Throwaway]:
     """Also returns the model with fixed noise, unless it needs none or cannot take it."""
-    if fix_noise and (content := without_randomness(Path(model.path))):
+    loads_from_memory = RELEASE >= WEIGHTS_BESIDE_MEMORY or not file.graph.external_files()
+    if fix_noise and loads_from_memory and (content := without_randomness(Path(model.path))):
         with suppress(InputError):
             return content, throwaway_session(model, settings, content, file.size)
     return None, throwaway_session(model, settings, None, file.size, file.graph.ir_version)

@@ -4,6 +4,7 @@ from pathlib import Path
 from statistics import median
 
 from stress.engine.sessions import Sessions
+from stress.runtime.devices import describe_device
 from stress.schema.facts import SessionInfo
 from stress.schema.plan import Plan
 from stress.storage.baselines import save_baselines
@@ -49,6 +50,8 @@ def session_info(
         solo_ms=median(solo_ms),
         fixed_noise=checker.workload.content is not None,
         uneven=max(solo_ms) > 1.5 * min(solo_ms) + 0.02,
+        device=describe_device(checker.model, sessions.settings.provider),
+        device_buffers=bool(sessions.of(0).device and checker.workload.bindable),
         preallocated=checker.workload.bindable and not checker.excused,
         excused=tuple(sorted(checker.excused)),
         weaknesses=tuple(weaknesses(checker)) if checks else (),

@@ -24,6 +24,8 @@ class Retrier:
             failed,
             model.statuses[failed.worker],
         )
+        is_gone = model.failures.evidence.reloaded
+        self.failed_session = None if is_gone else model.sessions.of(failed.worker)
         self.wrong: list[Values] = []
         self.unkept = itertools.count(RESULTS_KEPT + 1)
 
@@ -43,9 +45,11 @@ class Retrier:
             calls[-1] = calls[-1]._replace(
                 before=partial(maker.buffer_for(step.baseline).fill, fill)
             )
-        return partial(self.run, calls)
+        is_other_build = self.checker.model.on_device and session is not self.failed_session
+        return partial(self.run, calls, [] if is_other_build else None)
 
-    def run(self, calls: list[Call]) -> int:
+    def run(self, calls: list[Call], own_baseline: list[Values] | None) -> int:
+        """Another session on a device has a baseline of its own: its first near answer."""
         try:
             for call in calls:
                 with self.status.showing(Phase.TRIAGE, self.failed.number, call.step.sample):
@@ -55,6 +59,12 @@ class Retrier:
             return FAILED
         if not self.checker.mismatches(self.failed.step, outputs):
             return RIGHT
+        if own_baseline is not None and self.checker.agree_between_sessions(
+            self.failed.step.baseline, outputs
+        ):
+            own_baseline[:] = own_baseline or [copy_of(outputs)]
+            if self.checker.agree(own_baseline[0], outputs):
+                return RIGHT
         for number, known in enumerate(self.wrong, 1):
             if self.checker.agree(known, outputs):
                 return number

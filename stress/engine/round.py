@@ -75,6 +75,8 @@ class Round:
             return False
         second, call_id = copy_of(call.outputs()), identify()
         first = call_id.step.baseline
+        if self.was_reloaded_after(place) and self.checker.agree_between_sessions(first, second):
+            return False
         if faults[0].kind == "mismatch" and not faults[0].is_overwrite:
             third = self.again(call, call_id)
             if third and self.checker.agree(second, third) and self.is_session_sound(call_id):
@@ -84,6 +86,9 @@ class Round:
         return self.report(
             place, call_id, [fault._replace(expected=first) for fault in faults], second
         )
+
+    def was_reloaded_after(self, place: int) -> bool:
+        return any(opening > self.first.number + place for opening in self.openings)
 
     def is_session_sound(self, during: CallId) -> bool:
         """A session that has just gone wrong for good would outvote its own right answer."""
@@ -126,7 +131,9 @@ class Round:
         step, status = call.step, self.model.statuses[call.worker]
         try:
             with status.showing(Phase.TRIAGE, call.number, step.sample):
-                outputs = copy_of(self.model.sessions.of(call.worker).run(step.fed))
+                session = self.model.sessions.of(call.worker)
+                returned = zip(session.output_names, session.runner(step.fed)(), strict=True)
+                outputs = copy_of(dict(returned))
         except Exception:
             return False
         if shapes_of(outputs) == shapes_of(step.baseline):

@@ -16,7 +16,8 @@ from stress.engine.model import Model
 from stress.engine.threads import run_workers
 from stress.engine.triage import gather_evidence
 from stress.runtime.ort import runtime_versions, share_arena
-from stress.schema.errors import InputError, RejectedInput, own_fault
+from stress.runtime.releases import OLDEST, require
+from stress.schema.errors import InputError, ProviderRefused, RejectedInput, own_fault
 from stress.schema.messages import (
     Command,
     Do,
@@ -60,12 +61,14 @@ def serve(commands: BinaryIO, events: BinaryIO) -> None:
             perform(stage, [models[index] for index in stage.models], context)
             send(Done())
     except InputError as error:
-        send(Refused(str(error), isinstance(error, RejectedInput)))
+        kind = type(error)
+        send(Refused(str(error), kind is RejectedInput, kind is ProviderRefused))
     except Exception as error:
         send(Refused(own_fault(error)))
 
 
 def greet(context: Context) -> None:
+    require(OLDEST, "modelstress")
     versions = runtime_versions() | {
         "numpy": np.__version__,
         "python": platform.python_version(),

@@ -8,7 +8,9 @@ from pathlib import Path
 from time import perf_counter_ns as now
 
 from stress.runtime.model_file import ModelFiles
-from stress.runtime.session import Session, open_or_refuse, throwaway_session
+from stress.runtime.opening import open_or_refuse, throwaway_session
+from stress.runtime.releases import WEIGHTS_BESIDE_MEMORY, require
+from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
 from stress.schema.errors import accessing
 from stress.schema.facts import Phase
@@ -50,12 +52,19 @@ class Sessions:
         must_be_apart = self.model.reload_every or not self.settings.allows_concurrent_runs
         apart = self.model.sessions == "own" or (self.model.sessions is None and must_be_apart)
         if self.model.reload_from == "memory" and not self.content:
+            if self.files.info.external_data:
+                require(
+                    WEIGHTS_BESIDE_MEMORY,
+                    f"{self.model.name}: --reload-from memory with external weights",
+                )
             with accessing(self.model.path):
                 self.content = Path(self.model.path).read_bytes()
-        for _ in range(self.model.workers if apart else 1):
+        for number in range(self.model.workers if apart else 1):
+            takes_baselines = not (number or self.load_ms)
+            settings = self.settings._replace(counts_nodes=takes_baselines and self.model.on_device)
             started = time.perf_counter()
             with self.loading(0):
-                self.open.append(open_or_refuse(self.model, self.settings, self.with_fixed_noise))
+                self.open.append(open_or_refuse(self.model, settings, self.with_fixed_noise))
             self.load_ms = 1000 * (time.perf_counter() - started)
 
     def unload(self) -> None:

@@ -15,8 +15,7 @@ SHORT_CALL_MS, CALLS_PER_NEW_INPUT_IF_SHORT = 0.05, 12
 
 
 def calls_per_new_input(model: Model) -> int:
-    plan = model.context.plan
-    shares_gil = (model.plan.workers if plan.isolate else plan.threads_at_once) > 1
+    shares_gil = model.context.plan.threads_beside(model.index) > 1
     is_bound = shares_gil and model.solo_ms < SHORT_CALL_MS and not model.plan.rate
     return CALLS_PER_NEW_INPUT_IF_SHORT if is_bound else CALLS_PER_NEW_INPUT
 

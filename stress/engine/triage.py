@@ -51,6 +51,7 @@ def gather_evidence(model: Model) -> Evidence:
     company = plan.threads_at_once > 1 or (plan.schedule == "interleave" and len(plan.models) > 1)
     log.note(
         sessions=len(model.sessions),
+        on_device=model.plan.on_device,
         had_company=company and failed.phase.label not in ALONE_PHASES,
         random_operator=bool(log.mismatched_outputs & model.workload.random_outputs),
     )

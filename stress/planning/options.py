@@ -11,7 +11,13 @@ from stress.schema.plan import MAX_WORKERS, ModelPlan
 from stress.schema.units import parse_bytes, parse_cpus, parse_number, parse_seconds, parse_whole
 
 Settings = dict[str, Any]
-TAKE_PATHS = (values.tensor_files, values.libraries, values.library_or_package, values.empty_folder)
+TAKE_PATHS = (
+    values.tensor_files,
+    values.libraries,
+    values.library_or_package,
+    values.empty_folder,
+    values.runtime,
+)
 
 
 class Option(NamedTuple):
@@ -160,8 +166,10 @@ GROUPS = {
                "a process per model, so that the rest survive a crash"),
     ],
     "runtime": [
-        Option("--provider", "NAME", "provider", str.strip,
-               "cpu (default), cuda, openvino, ..."),
+        Option("--runtime", "ENVIRONMENT", "runtime", values.runtime,
+               "a folder, a Python, or a release such as onnxruntime==1.20.1"),
+        Option("--provider", "NAME[,NAME]", "provider", values.providers,
+               "cpu (default), cuda, tensorrt, openvino, ..."),
         Option("--provider-option", "KEY=VALUE", "provider_options", values.runtime_setting,
                "passed to the provider"),
         Option("--provider-library", "LIB", "provider_library", values.library_or_package,
@@ -179,6 +187,12 @@ GROUPS = {
                "a session configuration entry"),
         Option("--no-deterministic", "", "deterministic", switch,
                "turn the runtime's deterministic mode off"),
+        Option("--no-arena", "", "arena", switch,
+               "turn the CPU memory arena off"),
+        Option("--no-memory-patterns", "", "memory_patterns", switch,
+               "do not plan memory from the last call's pattern"),
+        Option("--no-spinning", "", "spinning", switch,
+               "a session's idle threads sleep at once"),
         Option("-s --shmsize", "SIZE", "shmsize", parse_bytes,
                "all models share one memory arena of at most this size"),
     ],

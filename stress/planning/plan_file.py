@@ -1,6 +1,6 @@
 """Read a TOML plan. Its keys are the flags' names, and its values go through the same parsers."""
 
-import tomllib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,15 +10,21 @@ from stress.planning.options import OPTIONS, Settings
 from stress.schema.errors import InputError, accessing, suggest
 from stress.schema.units import MB
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 MAX_BYTES = 4 * MB
 MAX_NESTING = 64
 BY_KEY = {option.key: option for option in OPTIONS}
-# What stands between the numbers of a list that is one value, such as a shape.
+# What stands between the items of a list that is one value, such as a shape.
 JOINTS = {
     "shape": "x",
     "range": ":",
     "constant": ",",
     "pin": ",",
+    "provider": ",",
     "quantize": ":",
     "dequantize": ":",
 }
@@ -94,7 +100,7 @@ def as_flag_values(value: Any, joint: str | None, name: str = "") -> Iterator[st
     if isinstance(value, dict):
         for key, item in value.items():  # TOML reads the dots in a bare key as nesting
             yield from as_flag_values(item, joint, f"{name}.{key}" if name else key)
-    elif isinstance(value, list) and not (joint and all(isinstance(n, int | float) for n in value)):
+    elif isinstance(value, list) and not is_one_value(value, joint, name):
         for item in value:
             yield from as_flag_values(item, joint, name)
     else:
@@ -102,3 +108,8 @@ def as_flag_values(value: Any, joint: str | None, name: str = "") -> Iterator[st
         if isinstance(value, list):
             text = (joint or "").join(map(str, value)) or "scalar"
         yield f"{name}={text}" if name else text
+
+
+def is_one_value(items: list[Any], joint: str | None, name: str) -> bool:
+    are_words = joint == "," and not name and all(isinstance(item, str) for item in items)
+    return bool(joint) and (are_words or all(isinstance(item, int | float) for item in items))

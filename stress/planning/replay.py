@@ -11,9 +11,10 @@ from msgspec.structs import asdict, replace
 from stress.planning import values
 from stress.planning.build import REFERENCE_TOLERANCES, Draft, layered, sort_flags
 from stress.planning.options import Flag
-from stress.runtime.installed import installed_version, may_name_a_file
+from stress.runtime.installed import may_name_a_file
 from stress.schema.errors import InputError
-from stress.schema.plan import ModelPlan, Plan, Replay, TensorFile
+from stress.schema.facts import platform_name
+from stress.schema.plan import CPU_REFERENCE_TOLERANCE, ModelPlan, Plan, Replay, TensorFile
 from stress.schema.report import Bundle, Kind
 from stress.system.limits import CAN_PIN, allowed_cpus
 from stress.system.sensors import describe_machine
@@ -46,7 +47,7 @@ def replay_plan(
     company = []
     for other in bundle.company:
         if path := find_copy(folder / "company" / other.folder_name, other.path):
-            company.append(companion(other, path, model))
+            company.append(companion(other, path, model, other.runtime == failed.runtime))
         else:
             lacking.append(f"the model {other.name}, which ran beside it. Put it at {other.path}.")
     if not company and bundle.cause == "concurrency" and "workers" not in own:
@@ -64,6 +65,8 @@ def replay_plan(
         "duration_s": LONGEST_S,
     }
     interleaved = then.schedule == "interleave" and not own.keys() & {"workers", "pin"}
+    versions, is_users = bundle.environment.versions, failure.kind == "reference"
+    platform = platform_name(versions, bundle.device) if "onnxruntime" in versions else ""
     plan = Plan(
         (model, *company),
         warmup=then.warmup,
@@ -74,7 +77,7 @@ def replay_plan(
         shmsize=then.shmsize,
         timeout_s=then.timeout_s,
         load_timeout_s=then.load_timeout_s,
-        replay=Replay(bundle.model_sha256, to_reach, tuple(lacking)),
+        replay=Replay(bundle.model_sha256, to_reach, tuple(lacking), platform, not is_users),
     )
     return replace(plan, **({} if typed.keys() & length.keys() else length), **typed)
 
@@ -110,13 +113,13 @@ def failed_model(bundle: Bundle, then: ModelPlan, folder: Path, given: str | Non
         model = replace(model, pin=pin, allow=("threshold",) if then.rate else (), **pacing)
     if bundle.intra_threads is not None:
         model = replace(model, intra_threads=bundle.intra_threads)
-    if failure.kind != "reference":
-        return model
+    if failure.kind != "reference":  # on a device, another session may round otherwise
+        return replace(model, saved_tolerance=CPU_REFERENCE_TOLERANCE if then.on_device else None)
     kept = {key: getattr(then, key) for key in ("dequantize", *REFERENCE_TOLERANCES)}
     return replace(model, saved_tolerance=then.default_tolerance, **kept)
 
 
-def companion(then: ModelPlan, path: str, failed: ModelPlan) -> ModelPlan:
+def companion(then: ModelPlan, path: str, failed: ModelPlan, shared_runtime: bool) -> ModelPlan:
     """A model that only has to work as it did. Its own findings are not what is asked."""
     has_files = all(os.path.exists(file.path) for file in then.inputs)
     keys = ["shapes", "dims", "dim_ranges", "ranges", "constants", "shared_names", "batch"]
@@ -124,6 +127,7 @@ def companion(then: ModelPlan, path: str, failed: ModelPlan) -> ModelPlan:
     return replace(
         harmless(then, path),
         inputs=then.inputs if has_files else (),
+        runtime=failed.runtime if shared_runtime else None,
         custom_ops=failed.custom_ops,
         provider_library=failed.provider_library if then.provider_library else None,
         allow=tuple(kind for kind in get_args(Kind) if kind not in ("crash", "hang")),
@@ -139,6 +143,7 @@ def harmless(then: ModelPlan, path: str) -> ModelPlan:
 
     same = ["atol", "rtol", "provider", "device_id", "optimization", "deterministic"]
     same += ["intra_threads", "sessions", "reload_every", "reload_from"]
+    same += ["arena", "memory_patterns", "spinning"]
     return ModelPlan(
         then.name,
         path,
@@ -174,11 +179,10 @@ def unfit_machine(bundle: Bundle, model: ModelPlan, has_company: bool) -> Iterat
 
 
 def holds_here(bundle: Bundle) -> bool:
-    """Whether this machine should give the saved output. Another CPU may round otherwise."""
+    """Whether this CPU should give the saved output. The engine asks the same of its runtime."""
     if bundle.failure.kind == "reference":
         return True
     same_cpu = describe_machine().cpu == bundle.environment.cpu
-    same_runtime = installed_version() == bundle.environment.versions.get("onnxruntime")
     # With these, the side that was taken for right may be the wrong one.
     trusted = bundle.cause not in (
         "core",
@@ -187,4 +191,4 @@ def holds_here(bundle: Bundle) -> bool:
         "threads",
         "unset-memory",
     )
-    return bundle.failure.kind == "mismatch" and trusted and same_cpu and same_runtime
+    return bundle.failure.kind == "mismatch" and trusted and same_cpu

@@ -5,6 +5,7 @@ Lists add up when an option is repeated; any other value replaces the one before
 
 import os
 import re
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
@@ -23,6 +24,8 @@ from stress.schema.units import (
 LATENCIES = ("min", "mean", "p50", "p90", "p99", "p999", "max")
 SPELLINGS = {"p99.9": "p999", "median": "p50", "avg": "mean"}
 MAX_SHAPES = 64
+VERSION_RULE = r"(==|~=|!=|<=|>=|<|>)\d[\w.*+]*"
+REQUIREMENT = rf"onnxruntime([-_][a-z\d]+)*(\[[\w,-]+\])?({VERSION_RULE}(,{VERSION_RULE})*)?"
 
 
 def switch(text: str) -> bool:
@@ -174,6 +177,27 @@ def libraries(text: str, base: Path) -> list[str]:
 
 def library_or_package(text: str, base: Path) -> str:
     return text if text.isidentifier() else existing(text, base)
+
+
+def runtime(text: str, base: Path) -> str:
+    """A path need not exist here, since a cluster's hosts may have it."""
+    path, packed = locate(text, base), "".join(text.split())
+    if text and (os.path.exists(path) or os.path.isabs(os.path.expanduser(text))):
+        return path
+    if re.fullmatch(REQUIREMENT, packed, re.IGNORECASE):
+        return packed.lower()
+    if python := re.fullmatch(r"python[\d.t]*", text) and shutil.which(text):
+        return os.path.abspath(python)
+    raise ValueError(
+        "expected an environment's folder, its Python, or a requirement such as onnxruntime==1.20.1"
+    )
+
+
+def providers(text: str) -> str:
+    names = [name.strip() for name in text.split(",")]
+    if not all(names):
+        raise ValueError("expected a provider, or several in order, as in tensorrt,cuda")
+    return ",".join(names)
 
 
 def empty_folder(text: str, base: Path) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from statistics import geometric_mean, median
+from typing import NamedTuple
 
 from msgspec import Struct
 from rich.console import RenderableType
@@ -29,15 +30,22 @@ class Row(Struct, frozen=True):
     with_all: Estimate
 
 
+class Threads(NamedTuple):
+    intra: int | None  # None: as given for each model
+    spinning: bool  # false: turned off by the flag
+
+
 class Setting(Struct, frozen=True):
     intra_threads: int | None  # None: as given for each model
     speed: Estimate  # the geometric mean over the models, against the matrix's setting
+    spinning: bool = True
 
 
 class Interference(Struct, frozen=True):
     rows: list[Row]
     settings: list[Setting]
     untried: list[int]
+    untried_without_spinning: list[int] = []
 
 
 def estimate(values: list[float]) -> Estimate:
@@ -48,7 +56,7 @@ def rates(report: Report, model: str, company: set[str]) -> list[float]:
     return [stage[model] for stage in report.legs if stage.keys() == company | {model}]
 
 
-def matrix(reports: dict[int | None, Report], untried: list[int]) -> Interference:
+def matrix(reports: dict[Threads, Report], untried: list[Threads]) -> Interference:
     first = next(iter(reports.values()))
     names = [model.name for model in first.models]
 
@@ -70,17 +78,19 @@ def matrix(reports: dict[int | None, Report], untried: list[int]) -> Interferenc
     ]
     usual = median(together(first))
     settings = [
-        Setting(threads, estimate([speed / usual for speed in together(report)]))
-        for threads, report in reports.items()
+        Setting(count, estimate([speed / usual for speed in together(report)]), spinning)
+        for (count, spinning), report in reports.items()
     ]
-    return Interference(rows, settings, untried)
+    left = ([t.intra or 0 for t in untried if t.spinning == spins] for spins in (True, False))
+    return Interference(rows, settings, *left)
 
 
 def flag(setting: Setting) -> str:
     if setting.intra_threads is None:
         return "as given"
-    return f"--intra-threads {setting.intra_threads}" + " (the runtime's default)" * (
-        setting.intra_threads == 0
+    default = " (the runtime's default)" * (setting.intra_threads == 0 and setting.spinning)
+    return f"--intra-threads {setting.intra_threads}{default}" + " --no-spinning" * (
+        not setting.spinning
     )
 
 
@@ -126,3 +136,5 @@ def show_interference(measured: Interference, cpus: int) -> Iterator[RenderableT
     )
     if measured.untried:
         yield f"No time was left for --intra-threads {', '.join(map(str, measured.untried))}."
+    if measured.untried_without_spinning:
+        yield "No time was left for --no-spinning."

@@ -1,8 +1,6 @@
 """Wording that the summary, the dashboard and the exported reports share."""
 
 import os
-import shlex
-import subprocess
 from pathlib import Path
 
 from stress.runtime.installed import provider_title
@@ -18,7 +16,7 @@ from stress.schema.report import (
     RequirementResult,
     Snapshot,
 )
-from stress.schema.units import counted, figure, show_bytes, show_ms, show_shape
+from stress.schema.units import command_line, counted, figure, show_bytes, show_ms, show_shape
 
 COLUMNS = ("inferences", "per second", "p50", "p99", "max", "errors", "mismatches")
 
@@ -90,12 +88,14 @@ def replay(report: Report, finding: Finding) -> str:
     words = ["modelstress", "replay", os.path.join(".", bundle) if bundle[0] == "-" else bundle]
     for library in dict.fromkeys(name for each in report.plan.models for name in each.custom_ops):
         words += ["--custom-ops", library]
+    if model.runtime:
+        words += ["--runtime", model.runtime]
     if model.provider_library:
         words += ["--provider-library", model.provider_library]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return command_line(words)
 
 
-def versions(environment: Environment) -> str:
+def versions(environment: Environment | ModelReport) -> str:
     known = dict(environment.versions)
     build = known.pop("build", "onnxruntime")
     return ", ".join(f"{build if k == 'onnxruntime' else k} {v}" for k, v in known.items())
@@ -192,7 +192,7 @@ def provider(model: ModelReport) -> str:
     threads = (
         counted(session.intra_threads, "thread") if session.intra_threads else "default threads"
     )
-    text = f"{session.provider} (nodes: {nodes or 'none'}), {threads}"
+    text = session.provider + (f" (nodes: {nodes})" if nodes else "") + f", {threads}"
     if len(model.workers) > 1:
         text += f", {len(model.workers)} workers on {counted(session.sessions, 'session')}"
     return text + (", deterministic" if session.deterministic else ", deterministic mode off")
@@ -202,7 +202,14 @@ def details(report: Report, model: ModelReport) -> list[tuple[str, str]]:
     """How a model was run, as labelled lines."""
     wanted = plan_of(report, model.name)
     lines = [
+        (
+            "runtime",
+            f"{versions(model)}, from {wanted.runtime or 'our own environment'}"
+            if any(report.plan.runtimes) and model.versions
+            else "",
+        ),
         ("provider", provider(model)),
+        ("device", str(model.device or "")),
         ("inputs", "\n".join(inputs(model))),
         ("checks", checking(report.plan, wanted, model)),
     ]

@@ -6,12 +6,16 @@ FILE_SETTINGS = re.compile(
     r"path|lib|dir|file|cache|config|dump|profil|backend|context", re.IGNORECASE
 )
 
+PREAMBLE = re.compile(
+    r"Error in execution: |\[ONNXRuntimeError\] : \d+ : \w+ : |^[^[]*\[[EW]:onnxruntime[^]]*\] "
+)
+SOURCE_LOCATION = re.compile(
+    r"\S+\.(?:cc|h|cpp):\d+ [^()]*\([^()]*(?:\([^()]*\)[^()]*)*\)( const)?( \[with[^]]*\])? "
+)
 
-def installed_version() -> str | None:
-    from importlib.metadata import distributions
 
-    found = (d for d in distributions() if re.fullmatch(r"onnxruntime(-[a-z]+)?", d.name or ""))
-    return next((distribution.version for distribution in found), None)
+def without_source_places(message: str) -> str:
+    return SOURCE_LOCATION.sub("", PREAMBLE.sub("", message))
 
 
 def may_name_a_file(key: str, value: str) -> bool:

@@ -1,7 +1,6 @@
 """Import ONNX Runtime with telemetry off, and set up what all its sessions share."""
 
 import os
-import re
 from pathlib import Path
 
 # The Python call that turns telemetry off can come too late.
@@ -9,15 +8,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime as ort
 
+from stress.runtime.installed import without_source_places
 from stress.schema.errors import InputError
 
 __all__ = ["error_text", "ort", "runtime_versions", "share_arena"]
 
 MAX_ERROR_CHARS = 1500
-PREAMBLE = re.compile(r"Error in execution: |\[ONNXRuntimeError\] : \d+ : \w+ : ")
-SOURCE_LOCATION = re.compile(
-    r"\S+\.(?:cc|h|cpp):\d+ [^()]*\([^()]*(?:\([^()]*\)[^()]*)*\)( const)?( \[with[^]]*\])? "
-)
 
 
 def runtime_versions() -> dict[str, str]:
@@ -35,7 +31,7 @@ def installed_build() -> str:
     if len(builds) > 1:
         raise InputError(
             f"{' and '.join(builds)} are installed over each other in {site}, so neither can be "
-            f"trusted. Run `pip uninstall -y {' '.join(builds)}`, then install the one you test."
+            "trusted. Give --runtime an environment that has only the one that you test."
         )
     return builds[0] if builds else "onnxruntime"
 
@@ -52,4 +48,4 @@ def error_text(error: BaseException) -> str:
     if isinstance(error, UnicodeDecodeError):  # Python could not make a string of the message
         text = error.object.decode(errors="backslashreplace")
     text = " ".join(text[: 4 * MAX_ERROR_CHARS].split()) or type(error).__name__
-    return SOURCE_LOCATION.sub("", PREAMBLE.sub("", text))[:MAX_ERROR_CHARS]
+    return without_source_places(text)[:MAX_ERROR_CHARS]

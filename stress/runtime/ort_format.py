@@ -23,7 +23,7 @@ def parse_ort_model(data: bytes, path: Path) -> onnx.ModelProto:
 
     model = onnx.ModelProto()
     try:
-        source = InferenceSession.InferenceSession.GetRootAs(data).Model()
+        source = InferenceSession.InferenceSession.GetRootAsInferenceSession(data, 0).Model()
         for opset in each(source, "OpsetImport"):
             model.opset_import.add(domain=opset.Domain(), version=opset.Version())
         copy_graph(source.Graph(), model.graph)

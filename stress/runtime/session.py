@@ -1,27 +1,40 @@
 """One ONNX Runtime session, and the two ways to call it."""
 
+import itertools
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
-from msgspec.structs import replace
 
 from stress.graph.graph import Graph
 from stress.graph.noise import OFFSET, TABLE_SIZE
-from stress.runtime.ort import error_text, ort
-from stress.runtime.providers import CPU, attach
+from stress.runtime import releases
+from stress.runtime.device_memory import DeviceMemory, memory_place
+from stress.runtime.ort import ort
+from stress.runtime.placement import Placement
+from stress.runtime.providers import attach, device_number
 from stress.runtime.settings import LOG_NOTHING, SessionSettings, session_options
-from stress.runtime.values import DTYPES, array_of, element_of, is_foreign, ort_value, spec_of
-from stress.schema.errors import InputError
+from stress.runtime.values import (
+    DTYPES,
+    array_of,
+    element_of,
+    is_foreign,
+    is_plain_tensor,
+    ort_value,
+    spec_of,
+)
+from stress.schema.errors import InputError, ProviderRefused
 from stress.schema.facts import TensorSpec
 from stress.schema.plan import ModelPlan
-from stress.schema.units import GB
-from stress.tensors.differences import digest
-from stress.tensors.types import ELEMENT_TYPES, Value, Values, dtype_name
+from stress.tensors.differences import digest, size_of
+from stress.tensors.poison import filled_like
+from stress.tensors.types import ELEMENT_TYPES, Value, Values, copied, shapes_of
+
+T = TypeVar("T")
+SHAPES_REMEMBERED = 4096
 
 
 class Session:
@@ -29,13 +42,15 @@ class Session:
         self, model: ModelPlan, settings: SessionSettings, content: bytes | None = None
     ) -> None:
         options = session_options(model, settings, from_memory=content is not None)
-        providers = attach(options, model, settings.provider)
-        self.session = ort.InferenceSession(
-            content or model.path, options, providers, enable_fallback=0
-        )
+        is_ort_model = model.path.lower().endswith(".ort")
+        self.placement = Placement(options, settings.counts_nodes, is_ort_model)
+        providers = attach(options, model, settings.providers)
+        self.session = releases.new_session(content or model.path, options, providers)
+        self.settings = settings
         # The Python wrapper's checks cost a microsecond a call, a twentieth of a small model.
         self.native = self.session._sess
         self.has_run = False  # set by its callers: a call cannot afford to
+        self.gave_baselines = False
         self.run_options = ort.RunOptions()
         if not settings.verbose:  # failures are reported as findings; the log need not repeat them
             self.run_options.log_severity_level = LOG_NOTHING
@@ -46,30 +61,44 @@ class Session:
             not ELEMENT_TYPES[DTYPES.get(element_of(meta.type), "bool")].in_numpy
             for meta in self.session.get_outputs()
         )
-        if settings.provider != CPU:
-            self._require(settings.provider)
+        self.device: DeviceMemory | None = None
+        self.compiled: set[object] = set()  # the shapes that a device has run
+        self.fills = itertools.cycle((0xFF, 0x5A))
+        if settings.on_device:
+            self.take_device(device_number(model))
 
-    def _require(self, provider: str) -> None:
-        if provider not in self.session.get_providers():
-            raise InputError(
-                f"{provider} was asked for, but the runtime fell back to the CPU. Check its "
-                "driver and libraries; -v shows the runtime's log."
+    def take_device(self, number: int) -> None:
+        settings = self.settings
+        if missing := [p for p in settings.providers if p not in self.session.get_providers()]:
+            raise ProviderRefused(
+                f"{missing[0]} was asked for, but the runtime went on without it. Check its "
+                "driver and libraries."
             )
-        if not self.nodes_by_provider().get(provider):
+        if self.placement.is_listed:
+            self.require_nodes_on_device()
+        if place := memory_place(self.session, settings.provider, number):
+            one_set = bool(settings.graph_capture)
+            self.device = DeviceMemory(self.session, place, self.run_options, one_set)
+        if settings.graph_capture and not (self.device and len(settings.layouts) == 1):
+            lacking = "one fixed shape for every tensor" if self.device else "device buffers"
             raise InputError(
-                f"{provider} took none of the model's nodes, so the run would test only the CPU. "
-                "Use a model or a provider that fits."
+                f"{settings.graph_capture} needs {lacking}, which this run cannot have. Turn it "
+                "off, or use one shape and a later --runtime."
+            )
+
+    def require_nodes_on_device(self) -> None:
+        if not self.nodes_by_provider().get(self.settings.provider):
+            raise InputError(
+                f"{self.settings.provider} took none of the model's nodes, so the run would not "
+                "test it. Use a model or a provider that fits."
             )
 
     def close(self) -> None:
         """Destroy the session now, unless a call made from it is still held."""
-        self.session = self.native = None
+        self.session = self.native = self.device = None
 
     def nodes_by_provider(self) -> dict[str, int]:
-        nodes: Counter[str] = Counter()
-        for part in self.session.get_provider_graph_assignment_info():
-            nodes[part.ep_name] += len(part.get_nodes())
-        return dict(nodes)
+        return self.placement.nodes_by_provider(self.session)
 
     def signature(self, graph: Graph) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
         inputs = tuple(
@@ -77,19 +106,72 @@ class Session:
         )
         return inputs, tuple(spec_of(meta, graph) for meta in self.session.get_outputs())
 
-    def runner(self, inputs: Values) -> Callable[[], list[Value]]:
-        """A call that takes any type and returns new outputs, copied back from any device."""
+    def runner(self, inputs: Values, spoils: bool = False) -> Callable[[], list[Value]]:
+        """A call that takes any type and returns new outputs, copied back from any device.
+
+        With `spoils`, it leaves no answer behind where `spoil` could not reach it.
+        """
+        if self.settings.graph_capture:
+            return lambda: list(self.run(inputs).values())
         if self.has_fixed_noise:
             inputs = inputs | {OFFSET: np.array([int(digest([inputs]), 16) % TABLE_SIZE], np.int64)}
-        if not self.returns_foreign_types:
+        returns_copies = self.device or releases.RELEASE < releases.SHARES_OUTPUTS
+        call: Callable[[], list[Value]]
+        if self.returns_foreign_types:
+            feed = {name: ort_value(value) for name, value in inputs.items()}
+            call = partial(self.run_for_foreign_types, feed)
+        elif spoils and returns_copies and all(map(is_plain_tensor, inputs.values())):
+            call = partial(self.run_and_spoil, inputs)
+        else:
             feed = {n: ort_value(v) if is_foreign(v) else v for n, v in inputs.items()}
-            return partial(self.native.run, self.output_names, feed, self.run_options)
-        feed = {name: ort_value(value) for name, value in inputs.items()}
-        run = partial(self.session.run_with_ort_values, self.output_names, feed, self.run_options)
-        return lambda: [array_of(value) for value in run()]
+            call = partial(self.native.run, self.output_names, feed, self.run_options)
+        return self.compiling_first(inputs, call)
+
+    def run_for_foreign_types(self, feed: dict[str, Any]) -> list[Value]:
+        values = self.session.run_with_ort_values(self.output_names, feed, self.run_options)
+        return list(map(array_of, values))
+
+    def run_and_spoil(self, inputs: Values) -> list[Value]:
+        binding, place = self.session.io_binding(), self.device.place if self.device else ("cpu", 0)
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        for meta in self.session.get_outputs():
+            is_numeric = meta.type.startswith("tensor") and "string" not in meta.type
+            binding.bind_output(meta.name, *(place if is_numeric else ("cpu", 0)))
+        self.native.run_with_iobinding(binding._iobinding, self.run_options)
+        copies = [copied(value) for value in binding.copy_outputs_to_cpu()]
+        for name, held, copy in zip(self.output_names, binding.get_outputs(), copies, strict=True):
+            if is_plain_tensor(copy) and size_of({name: copy}) and name not in self.input_names:
+                held.update_inplace(filled_like({name: copy}, next(self.fills))[name])
+        return copies
 
     def run(self, inputs: Values) -> Values:
-        return dict(zip(self.output_names, self.runner(inputs)(), strict=True))
+        """One call outside the measuring loop."""
+        if self.device and (like := self.settings.layouts.get(shapes_of(inputs))):
+            outputs = filled_like(like, next(self.fills))
+            self.device.output_writer(inputs, outputs)()
+            self.bound(inputs, outputs)()
+            self.device.read_inputs(inputs, outputs)  # so that an overwrite shows
+        else:
+            outputs = dict(zip(self.output_names, self.runner(inputs, spoils=True)(), strict=True))
+        self.placement.after_call(self.session)
+        return outputs
+
+    def compiling_first(self, inputs: Values, call: Callable[[], T]) -> Callable[[], T]:
+        """A device may compile the model for each new shape, which can take minutes."""
+        if not self.settings.on_device:
+            return call
+        shapes, compiled, compiling = shapes_of(inputs), self.compiled, self.settings.compiling
+
+        def compile_and_call() -> T:
+            with compiling():
+                result = call()
+            if len(compiled) == SHAPES_REMEMBERED:
+                compiled.clear()
+            compiled.add(shapes)
+            return result
+
+        return lambda: call() if shapes in compiled else compile_and_call()
 
     @contextmanager
     def limited_to(self, seconds: float) -> Iterator[threading.Event]:
@@ -123,68 +205,25 @@ class Session:
 
     def bound(self, inputs: Values, outputs: Values) -> Callable[[], None]:
         """A call that reads and writes these arrays in place. The caller keeps them alive."""
+        if self.device:
+            return self.compiling_first(inputs, self.device.bound(inputs, outputs))
         binding = self.session.io_binding()
-        for bind, values in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
-            for name, array in values.items():
-                assert isinstance(array, np.ndarray)
-                code = ELEMENT_TYPES[dtype_name(array.dtype)].code
-                bind(name, "cpu", 0, code, array.shape, array.ctypes.data)
-        return partial(self.native.run_with_iobinding, binding._iobinding, self.run_options)
+        bind_inputs = [partial(binding.bind_input, *place) for place in places_of(inputs)]
+        for place in places_of(outputs):
+            binding.bind_output(*place)
+        run = partial(self.native.run_with_iobinding, binding._iobinding, self.run_options)
+        if self.settings.on_device:  # binding an input may copy it there, as it then is
+            return self.compiling_first(inputs, partial(call_each, (*bind_inputs, run)))
+        call_each(bind_inputs)
+        return run
 
 
-def open_or_refuse(
-    model: ModelPlan, settings: SessionSettings, content: bytes | None = None, ir_version: int = 0
-) -> Session:
-    try:
-        return Session(model, settings, content)
-    except InputError as error:
-        raise InputError(f"{model.path}: {error}") from None
-    except Exception as error:
-        cause, remedy = error_text(error), "Check the model and the provider's options."
-    if "IR version" in cause:
-        remedy = f"Upgrade onnxruntime, or save the model with an IR version below {ir_version}."
-    elif "not a registered function/op" in cause:
-        remedy = "If it is a custom operator, name its library with --custom-ops."
-    elif "escapes model directory" in cause:
-        remedy = "Upgrade onnxruntime, or copy the model and its weights into one folder."
-    elif settings.shared_arena and "alloc" in cause.lower():
-        remedy = "Raise --shmsize."
-    raise InputError(
-        f"{model.path}: ONNX Runtime {ort.__version__} cannot load it: "
-        f"{cause.rstrip('.')}. {remedy}"
-    )
+def places_of(values: Values) -> Iterator[tuple[object, ...]]:
+    for name, array in values.items():
+        assert isinstance(array, np.ndarray)
+        yield name, "cpu", 0, releases.binding_type(array.dtype), array.shape, array.ctypes.data
 
 
-class Throwaway(NamedTuple):
-    session: Session
-    on_cpu: bool
-    gives_the_same_bits: bool  # as the session under test
-
-
-def throwaway_session(
-    model: ModelPlan,
-    settings: SessionSettings,
-    content: bytes | None,
-    size: int,
-    ir_version: int = 0,
-) -> Throwaway:
-    """A plain CPU session, since devices hide bad indices.
-
-    The provider is used only if the CPU cannot load the model.
-    """
-    plain = model
-    if settings.on_device or model.cpu_reference:
-        plain = replace(model, provider_options={}, session_config={})
-    if size > GB and not model.cpu_reference:  # then the weights are mapped and not copied
-        plain = replace(
-            plain, optimization="none", session_config={"session.disable_prepacking": "1"}
-        )
-    own = SessionSettings(CPU, settings.intra_threads, spin=False, throwaway=True)
-    try:
-        session = open_or_refuse(plain, own, content, ir_version)
-        return Throwaway(session, True, plain == model and not settings.on_device)
-    except InputError:
-        if not settings.on_device or model.cpu_reference:
-            raise
-    session = open_or_refuse(model, own._replace(provider=settings.provider), content, ir_version)
-    return Throwaway(session, False, False)
+def call_each(functions: Iterable[Callable[[], object]]) -> None:
+    for function in functions:
+        function()

@@ -1,13 +1,22 @@
 """How a session is set up: its provider, its threads and its options."""
 
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stress.runtime.ort import error_text, ort
-from stress.runtime.providers import CPU, ONE_RUN_AT_A_TIME, find_provider
+from stress.runtime.providers import (
+    CPU,
+    ONE_RUN_AT_A_TIME,
+    find_providers,
+    graph_capture_setting,
+    short_name,
+)
 from stress.schema.errors import InputError
 from stress.schema.plan import ModelPlan, Plan
 from stress.system.limits import cpu_budget
+from stress.tensors.types import Values
 
 LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED"}
 LEVELS |= {"all": "ENABLE_ALL"}
@@ -15,13 +24,22 @@ LOG_WARNINGS, LOG_NOTHING = 2, 4
 
 
 class SessionSettings(NamedTuple):
-    provider: str
+    providers: tuple[str, ...]
     intra_threads: int
     spin: bool = True
     shared_arena: bool = False
     verbose: int = 0
     throwaway: bool = False
     reuses_memory: bool = True
+    graph_capture: str | None = None  # the setting that turns it on
+    # These are for devices.
+    counts_nodes: bool = False
+    compiling: Callable[[], AbstractContextManager[object]] = nullcontext  # a shape's first call
+    layouts: Mapping[object, Values] = {}  # outputs' types and shapes, by the inputs' shapes
+
+    @property
+    def provider(self) -> str:
+        return self.providers[0]
 
     @property
     def on_device(self) -> bool:
@@ -29,15 +47,26 @@ class SessionSettings(NamedTuple):
 
     @property
     def allows_concurrent_runs(self) -> bool:
-        return self.provider not in ONE_RUN_AT_A_TIME
+        return not self.graph_capture and short_name(self.provider) not in ONE_RUN_AT_A_TIME
 
 
 def settings_for(model: ModelPlan, plan: Plan) -> SessionSettings:
     cpus, threads = cpu_budget(), model.intra_threads
     if threads is None:  # a pinned worker is meant to keep its work on its CPU
         threads = 1 if model.pin else max(1, cpus // plan.threads_at_once)
-    spin = threads * plan.threads_at_once <= cpus  # true for 0, the runtime's own defaults
-    return SessionSettings(find_provider(model), threads, spin, bool(plan.shmsize), plan.verbose)
+    has_room = threads * plan.threads_at_once <= cpus  # true for 0, the runtime's own defaults
+    settings = SessionSettings(
+        find_providers(model),
+        threads,
+        has_room if model.spinning is None else model.spinning,
+        bool(plan.shmsize),
+        plan.verbose,
+        graph_capture=graph_capture_setting(model),
+    )
+    if model.workers > 1 and model.sessions == "shared" and not settings.allows_concurrent_runs:
+        cause = settings.graph_capture or settings.provider
+        raise InputError(f"{cause} forbids concurrent runs of a session. Use --sessions own.")
+    return settings
 
 
 def session_options(model: ModelPlan, settings: SessionSettings, from_memory: bool) -> Any:
@@ -49,7 +78,7 @@ def session_options(model: ModelPlan, settings: SessionSettings, from_memory: bo
     options.log_severity_level = max(0, LOG_WARNINGS - max(0, settings.verbose - 1))
     if settings.throwaway:
         options.log_severity_level = LOG_NOTHING
-    config = {"session.record_ep_graph_assignment_info": "1"}
+    config = {}
     if not settings.spin:
         config["session.intra_op.allow_spinning"] = "0"
     if settings.shared_arena:
@@ -57,9 +86,11 @@ def session_options(model: ModelPlan, settings: SessionSettings, from_memory: bo
     if from_memory:
         folder = str(Path(model.path).parent)
         config["session.model_external_initializers_file_folder_path"] = folder
-    options.enable_cpu_mem_arena = settings.reuses_memory
+    options.enable_cpu_mem_arena = model.arena and settings.reuses_memory
+    name = short_name(settings.provider)
+    forbids_patterns = name == "dml" or (name == "webgpu" and settings.graph_capture)
     options.enable_mem_pattern = (
-        settings.reuses_memory and settings.provider != "DmlExecutionProvider"
+        model.memory_patterns and settings.reuses_memory and not forbids_patterns
     )
     for key, value in (config | model.session_config).items():
         options.add_session_config_entry(key, value)

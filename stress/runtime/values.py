@@ -8,6 +8,7 @@ import numpy as np
 
 from stress.graph.graph import Graph, as_dim
 from stress.runtime.ort import ort
+from stress.runtime.releases import FOREIGN_TYPES, require
 from stress.schema.errors import InputError
 from stress.schema.facts import TensorSpec
 from stress.tensors.types import (
@@ -17,6 +18,7 @@ from stress.tensors.types import (
     Value,
     dtype_name,
     from_raw,
+    raw_size,
     to_raw,
 )
 
@@ -35,6 +37,8 @@ def spec_of(meta: Any, graph: Graph) -> TensorSpec:
             f"{meta.name!r} has the type {meta.type}, which the runtime cannot exchange with "
             "Python. Add a Cast to the model."
         )
+    if not ELEMENT_TYPES[dtype].in_numpy:
+        require(FOREIGN_TYPES, f"exchanging {meta.name!r} as {dtype}")
     words = re.findall(r"\w+", meta.type)
     containers = tuple(CONTAINERS[word] for word in words if word in CONTAINERS)
     key = words[words.index("map") + 1] if "map" in words else None
@@ -46,6 +50,10 @@ def spec_of(meta: Any, graph: Graph) -> TensorSpec:
 def is_foreign(value: Value) -> bool:
     """Whether this is a tensor of a type that numpy itself lacks."""
     return isinstance(value, np.ndarray) and not ELEMENT_TYPES[dtype_name(value.dtype)].in_numpy
+
+
+def is_plain_tensor(value: Value) -> bool:
+    return can_bind(value) and not is_foreign(value)
 
 
 def can_bind(value: Value) -> bool:
@@ -68,5 +76,6 @@ def array_of(value: Any) -> Array:
     dtype = DTYPE_BY_CODE[value.element_type()]
     if ELEMENT_TYPES[dtype].in_numpy:
         return np.asarray(value.numpy())
-    raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-    return from_raw(raw, dtype, tuple(value.shape())).copy()
+    shape = tuple(value.shape())
+    raw = ctypes.string_at(value.data_ptr(), raw_size(dtype, shape))
+    return from_raw(raw, dtype, shape).copy()

@@ -61,7 +61,7 @@ def generator(*key: int) -> np.random.Generator:
     if not hasattr(per_thread, "rng"):
         per_thread.rng = np.random.Generator(np.random.PCG64())
     rng: np.random.Generator = per_thread.rng
-    start = int.from_bytes(hashlib.blake2s(repr(key).encode(), digest_size=16).digest())
+    start = int.from_bytes(hashlib.blake2s(repr(key).encode(), digest_size=16).digest(), "big")
     state = {"state": start, "inc": 1}
     rng.bit_generator.state = {
         "bit_generator": "PCG64",

@@ -15,6 +15,18 @@ class RejectedInput(InputError):
     """A user's input file was read, and the model returns an error for it."""
 
 
+class ProviderRefused(InputError):
+    """A provider did not load, and the runtime may have only logged why."""
+
+
+def missing_package(option: str, package: str) -> InputError:
+    """The advice never names modelstress's extras: they would install a runtime over the user's."""
+    return InputError(
+        f"{option} needs the package {package} beside modelstress. Add it with `pip install "
+        f"{package}`, `pipx inject modelstress {package}` or uv's `--with {package}`."
+    )
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest valid word, or lists the valid ones."""
     valid = list(choices)

@@ -15,6 +15,7 @@ Dim = int | str | None  # fixed, dynamic with a name, or dynamic without one
 FIRST_NEW, BATCH_PLACES = 10**9, 1000
 # A session that changes its answer within this many calls is taken to be right afterwards.
 EARLY_CALLS = 48
+ROUNDINGS_BETWEEN_BUILDS = 3  # of one model for one device, which may use reduced precision
 FailureKind = Literal["mismatch", "reference", "nonfinite", "error", "crash", "hang"]
 
 
@@ -22,7 +23,6 @@ class Phase(IntEnum):
     IDLE = 0
     LOADING = 1
     CHOOSING_SAMPLES = 2
-    FIRST_INFERENCE = 3  # on a device, where it may compile the model
     BASELINE = 4
     WARM_UP = 5
     INFERENCE = 6
@@ -100,6 +100,15 @@ class SampleInfo(Struct, frozen=True):
     shape_labels: tuple[str, ...] = ()  # where latency is also given by shape or size
 
 
+class Device(Struct, frozen=True):
+    name: str
+    driver: str
+    bus_id: str = ""  # its PCI address, where that is known
+
+    def __str__(self) -> str:
+        return f"{self.name}, driver {self.driver}" if self.driver else self.name
+
+
 class SessionInfo(Struct, frozen=True):
     provider: str
     nodes_by_provider: dict[str, int]
@@ -114,6 +123,8 @@ class SessionInfo(Struct, frozen=True):
     baseline_sha256: str
     fixed_noise: bool = False  # its random operators were replaced, so that outputs repeat
     uneven: bool = False  # its samples differ much in how long they take
+    device: Device | None = None
+    device_buffers: bool = False  # inputs, outputs and poison were copied to the device's memory
 
 
 class Element(Struct, frozen=True):
@@ -197,6 +208,7 @@ class Evidence(Struct, frozen=True):
     atol_needed: float | None = 0.0
     rtol_needed: float | None = 0.0
     roundings: float | None = 0.0
+    on_device: bool = False
 
 
 def settles_early(seen: Evidence) -> bool:
@@ -223,3 +235,17 @@ def furthest(found: Iterable[Difference]) -> Difference:
 def sample_name(sample: int | None) -> str:
     is_new = sample is not None and sample >= FIRST_NEW
     return f"new input {(sample or 0) - FIRST_NEW}" if is_new else f"sample {sample}"
+
+
+def runtime_name(versions: dict[str, str]) -> str:
+    return f"{versions.get('build', 'onnxruntime')} {versions.get('onnxruntime')}"
+
+
+def platform_name(versions: dict[str, str], device: Device | None) -> str:
+    """All that a model runs on, but the CPU. Where this is equal, so should its answers be."""
+    return runtime_name(versions) + (f" on {device}" if device else "")
+
+
+def is_rounding_of_a_build(found: Iterable[Difference]) -> bool:
+    roundings = largest(each.roundings for each in found)
+    return roundings is not None and roundings <= ROUNDINGS_BETWEEN_BUILDS

@@ -131,6 +131,7 @@ class Doubted(Message, frozen=True):
 class Refused(Message, frozen=True):
     reason: str
     input_rejected: bool = False
+    is_in_log: bool = False  # the runtime's log may have the cause
 
 
 class Ready(Message, frozen=True):

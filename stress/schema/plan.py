@@ -84,7 +84,8 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
     saved_inputs: bool = False
     saved_blueprint: bytes = b""  # for a host, which has no recipes to make new inputs from
 
-    provider: str = "cpu"
+    runtime: str | None = None  # an absolute path or a requirement; None is our own environment
+    provider: str = "cpu"  # several have commas between them
     provider_options: dict[str, str] = {}
     provider_library: str | None = None
     device_id: int | None = None
@@ -92,6 +93,9 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
     session_config: dict[str, str] = {}
     custom_ops: tuple[str, ...] = ()
     deterministic: bool = True
+    arena: bool = True
+    memory_patterns: bool = True
+    spinning: bool | None = None  # None: where every thread has a CPU to itself
     intra_threads: int | None = None  # None: a share of the CPUs; 0: the runtime's default
 
     workers: int = 1
@@ -140,6 +144,11 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
         return safe_file_name(self.name)
 
     @property
+    def on_device(self) -> bool:
+        first = self.provider.lower().partition(",")[0]
+        return first.removesuffix("executionprovider") != "cpu"
+
+    @property
     def run_tolerance(self) -> Tolerance | None:
         """None means bit for bit."""
         if self.atol is None and self.rtol is None:
@@ -180,6 +189,8 @@ class Replay(Struct, frozen=True):
     model_sha256: str | None
     inference: int
     lacking: tuple[str, ...] = ()  # conditions that could not be set up, each with its remedy
+    platform: str = ""  # the runtime and device that it failed on
+    reference_needs_platform: bool = False
 
 
 class Plan(Struct, frozen=True):
@@ -218,6 +229,13 @@ class Plan(Struct, frozen=True):
             "--shmsize is one arena in one process, which --isolate splits; drop one of them": (
                 self.shmsize and self.isolate
             ),
+            "--schedule interleave and --shmsize need all models in one process, and each "
+            "--runtime has its own; use one runtime": (
+                len(self.runtimes) > 1 and (interleaved or self.shmsize)
+            ),
+            "--shmsize sets the size of the arena that --no-arena turns off; drop one of them": (
+                self.shmsize and not all(model.arena for model in self.models)
+            ),
             "--schedule ordered would never reach the second model; give --count or --duration": (
                 self.schedule == "ordered" and len(self.models) > 1 and not self.bounded
             ),
@@ -252,10 +270,32 @@ class Plan(Struct, frozen=True):
         return each + (worker < rest)
 
     def engine_of(self, model: int) -> int:
-        return model if self.isolate else 0
+        """An engine has the number of its first model."""
+        if self.isolate:
+            return model
+        runtime = self.models[model].runtime
+        return next(n for n, other in enumerate(self.models) if other.runtime == runtime)
+
+    @property
+    def engines(self) -> list[int]:
+        return sorted(set(map(self.engine_of, range(len(self.models)))))
+
+    @property
+    def runtimes(self) -> list[str | None]:
+        return list(dict.fromkeys(model.runtime for model in self.models))
 
     def models_in(self, engine: int) -> list[int]:
-        return [engine] if self.isolate else list(range(len(self.models)))
+        if self.isolate:
+            return [engine]
+        runtime = self.models[engine].runtime
+        return [n for n, model in enumerate(self.models) if model.runtime == runtime]
+
+    def threads_beside(self, model: int) -> int:
+        """The workers that run at once in this model's process, its own included."""
+        together = (
+            self.models_in(self.engine_of(model)) if self.schedule == "concurrent" else [model]
+        )
+        return sum(self.models[each].workers for each in together)
 
     def first_worker(self, model: int) -> int:
         """Workers are numbered through the whole plan, model by model."""

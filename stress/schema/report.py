@@ -3,8 +3,9 @@
 from typing import Literal, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from stress.schema.facts import Failure, ModelInfo, SampleInfo, SessionInfo
+from stress.schema.facts import Device, Failure, ModelInfo, SampleInfo, SessionInfo
 from stress.schema.histogram import Histogram, Latency
 from stress.schema.plan import ModelPlan, Plan
 
@@ -168,10 +169,16 @@ class ModelReport(Struct, frozen=True):
     distinct_inputs: int = 0  # different inputs whose outputs were compared
     invalid_inputs: int = 0  # new ones that a plain CPU session also rejects, or turns into NaN
     shapes: tuple[ShapeReport, ...] = ()
+    runtime_version: str | None = None
+    versions: dict[str, str] = {}  # in the environment that it ran in
 
     @property
     def label(self) -> str:
         return f"{self.name}@{self.host}" if self.host else self.name
+
+    @property
+    def device(self) -> Device | None:
+        return self.session.device if self.session else None
 
     @property
     def service_ms(self) -> Latency:
@@ -211,6 +218,9 @@ class Environment(Struct, frozen=True):
     cpu: str
     cpus: int
     memory_bytes: int
+
+    def running(self, versions: dict[str, str]) -> "Environment":
+        return replace(self, versions=self.versions | versions)
 
 
 class HostReport(Struct, frozen=True):
@@ -284,6 +294,7 @@ class Bundle(Struct, frozen=True):
     environment: Environment
     plan: Plan
     inferences: int = 0  # that the model had made by then
+    device: Device | None = None
 
     @property
     def is_its_own(self) -> bool:

@@ -1,8 +1,11 @@
 """Quantities as people type and read them. Parsers raise ValueError with what they expect."""
 
 import math
+import os
 import re
-from datetime import UTC, datetime
+import shlex
+import subprocess
+from datetime import datetime, timezone
 
 NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "m": 60}
@@ -107,4 +110,9 @@ def printable(text: str) -> str:
 
 
 def timestamp(precision: str = "seconds") -> str:
-    return datetime.now(UTC).isoformat(timespec=precision)
+    return datetime.now(timezone.utc).isoformat(timespec=precision)
+
+
+def command_line(words: list[str]) -> str:
+    """As it would be typed into this platform's shell."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

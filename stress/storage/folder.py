@@ -22,6 +22,7 @@ EVERY_SECOND_FOR_S = 3600
 MOST_ROWS = 64  # in a line; a larger cluster gets one for each model over all hosts
 LOG_LIMIT = 4 * MB
 RESERVE = 1 * MB
+READER_WAITS, READER_WAIT_S = 20, 0.05
 
 
 class RunFolder:
@@ -96,7 +97,7 @@ class RunFolder:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(self.path / name)
+            move_over(partial, self.path / name)
 
         written = self.attempt(replace_file)
         with suppress(OSError):
@@ -121,6 +122,16 @@ class RunFolder:
         for name, export in exporters.items():
             self.write(name, export(report))
         return report
+
+
+def move_over(source: Path, target: Path) -> None:
+    """Windows refuses while a reader holds the target, which seldom lasts long."""
+    for _ in range(READER_WAITS):
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(READER_WAIT_S)
+    target.write_bytes(source.read_bytes())  # most readers allow that
 
 
 def noted(report: Report, note: str) -> Report:

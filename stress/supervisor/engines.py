@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
+from stress.runtime.environments import interpreter_for
 from stress.schema.errors import accessing
 from stress.schema.messages import Command, Do, Go, Halt, Setup
 from stress.schema.plan import Plan, Stage
@@ -18,7 +19,7 @@ class Engines:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.inbox: Inbox = SimpleQueue()
-        self.processes: list[EngineProcess] = []
+        self.processes: dict[int, EngineProcess] = {}  # by the number of their first model
         self.halted = False
         with accessing(tempfile.gettempdir()), tempfile.NamedTemporaryFile(delete=False) as file:
             file.write(bytes(ROW_BYTES * plan.first_worker(len(plan.models))))
@@ -26,7 +27,7 @@ class Engines:
 
     @property
     def alive(self) -> list[EngineProcess]:
-        return [engine for engine in self.processes if engine.alive]
+        return [engine for engine in self.processes.values() if engine.alive]
 
     @property
     def busy(self) -> list[EngineProcess]:
@@ -36,8 +37,10 @@ class Engines:
         return self.processes[self.plan.engine_of(model)]
 
     def launch(self, folder: Path | None, on_log: Callable[[str], None]) -> None:
-        for number in range(len(self.plan.models) if self.plan.isolate else 1):
-            self.processes.append(EngineProcess(number, self.inbox, on_log))
+        pythons = {runtime: interpreter_for(runtime, on_log) for runtime in self.plan.runtimes}
+        for number in self.plan.engines:
+            python = pythons[self.plan.models[number].runtime]
+            self.processes[number] = EngineProcess(number, python, self.inbox, on_log)
         self.tell_all(
             Setup(self.plan, os.path.abspath(folder) if folder else None, self.status_file)
         )
@@ -63,7 +66,7 @@ class Engines:
             self.tell_all(Halt())
 
     def close(self) -> None:
-        for engine in self.processes:
+        for engine in self.processes.values():
             engine.kill()
         self.remove_status_file()
 

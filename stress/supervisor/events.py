@@ -2,8 +2,14 @@
 
 from msgspec import Struct
 
+from stress.schema.messages import Hello
 from stress.schema.plan import Stage
 from stress.schema.report import Usage
+
+
+class Greeted(Struct, frozen=True):
+    engine: int
+    hello: Hello
 
 
 class StageBegan(Struct, frozen=True):
@@ -47,7 +53,8 @@ class RunEnded(Struct, frozen=True):
 
 
 SupervisorEvent = (
-    StageBegan
+    Greeted
+    | StageBegan
     | StageEnded
     | Measured
     | RunningOn

@@ -17,10 +17,11 @@ from stress.schema.messages import (
     Interval,
     Ready,
     Refused,
+    Started,
 )
 from stress.supervisor.clock import Clock
 from stress.supervisor.engines import Engines
-from stress.supervisor.events import EngineGone, Measured, RunningOn, Signalled
+from stress.supervisor.events import EngineGone, Greeted, Measured, RunningOn, Signalled
 from stress.supervisor.process import EngineProcess
 from stress.supervisor.recorder import Recorder
 from stress.supervisor.state import RunEvent, RunState
@@ -38,7 +39,7 @@ class Monitor:
     ) -> None:
         self.engines, self.plan, self.state, self.clock = engines, engines.plan, state, clock
         self.recorder = recorder
-        self.sensors = Sensors(any(model.provider.lower() != "cpu" for model in self.plan.models))
+        self.sensors = Sensors(any(model.on_device for model in self.plan.models))
         self.watchdog = Watchdog(self.plan, engines.statuses, keeps_bundles=bool(recorder))
         self.oom_kills = oom_kills()
         self.exiting = self.running_on = False
@@ -95,35 +96,44 @@ class Monitor:
                 engine.busy = self.running_on = False
             case Ready():
                 engine.ready = event
-            case Refused(reason, input_rejected):
+            case Refused(reason, input_rejected, is_in_log):
                 engine.kill()
+                if is_in_log and (logged := engine.loader_error()):
+                    reason += f" The runtime said: {logged}"
                 if input_rejected and self.plan.replay:
                     self.tell(RejectedAgain(self.plan.models[0].name, reason))
                 self.refuse(reason)
             case Hello():
-                self.tell(event)
+                self.tell(Greeted(engine.number, event))
                 engine.greeted = True
-                if all(engine.greeted for engine in self.engines.processes):
+                if all(engine.greeted for engine in self.engines.processes.values()):
                     self.engines.remove_status_file()
+            case Started(_, info):
+                self.tell(event)
+                if self.sensors.gpus and info.device:
+                    self.sensors.gpus.use(info.device)
             case Failed():
                 self.fail(event)
             case Interval():
                 self.tell(event)
                 self.notice_late_return(event)
-                if self.plan.replay and event.model == 0 and event.state in ("done", "gave up"):
+                if event.model == 0 and event.state in ("done", "gave up"):
                     self.dismiss_company()
             case _:
                 self.tell(event)
 
     def dismiss_company(self) -> None:
         """In a replay, the other models run for as long as the one that failed."""
-        if len(self.plan.models) > 1 and self.state.model(0).state in ("done", "gave up"):
+        is_over = self.state.model(0).state in ("done", "gave up", "crashed", "hung")
+        if self.plan.replay and len(self.plan.models) > 1 and is_over:
             self.engines.tell_all(Enough())
 
     def notice_late_return(self, interval: Interval) -> None:
         """A call can outlast the timeout and return between two looks at its status."""
         seconds = interval.service.max_ns / 1e9 if interval.service else 0
-        if seconds - self.clock.suspension_within(seconds) >= self.plan.timeout_s:
+        may_have_compiled = self.plan.models[interval.model].on_device
+        limit_s = max(self.plan.timeout_s, self.plan.load_timeout_s * may_have_compiled)
+        if seconds - self.clock.suspension_within(seconds) >= limit_s:
             model = self.state.model(interval.model)
             if model.state != "hung":
                 self.fail(LateReturn(model.name, seconds))
@@ -138,14 +148,16 @@ class Monitor:
             self.tell(Signalled(-status))
             self.engines.halt()
         elif not expected and not self.state.ending.signal:
-            self.refuse(f"the engine could not start: {log[-1] if log else engine.ending()}")
+            runtime = self.plan.models[engine.number].runtime
+            where = f"--runtime {runtime}: " if runtime else ""
+            last = engine.fatal_signal or next(filter(None, reversed(log)), engine.ending())
+            advice = "Check that its Python can import onnxruntime; -v shows the log."
+            self.refuse(f"{where}the engine could not start: {last.rstrip('.')}. {advice}")
         self.lose(engine)
 
     def tick(self) -> None:
         passed = self.clock.tick()
         self.measure(all_waiting=False)
-        for incident in self.sensors.gpus.incidents() if self.sensors.gpus else ():
-            self.tell(incident)
         self.watch(passed)
         t = self.clock.t
         if self.running_on and not self.state.wants_more_calls(t):
@@ -160,6 +172,11 @@ class Monitor:
         pids = {engine.number: engine.process.pid for engine in self.engines.alive}
         usage = self.sensors.read(self.clock.t, pids)
         self.tell(Measured(usage, self.peaks(self.engines.alive), all_waiting))
+        self.read_gpu_errors()
+
+    def read_gpu_errors(self) -> None:
+        for incident in self.sensors.gpus.incidents() if self.sensors.gpus else ():
+            self.tell(incident)
 
     def watch(self, passed: float) -> None:
         alive = self.engines.alive
@@ -217,3 +234,4 @@ class Monitor:
     def lose(self, engine: EngineProcess) -> None:
         engine.alive = False
         self.tell(EngineGone(engine.number))
+        self.dismiss_company()

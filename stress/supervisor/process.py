@@ -11,10 +11,13 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 
 import msgspec
 
+from stress.runtime.environments import Interpreter
+from stress.runtime.installed import without_source_places
 from stress.schema.messages import Command, Event, Ready, Refused
 
 LOG_LINES = 2000  # enough for a stack dump of every thread
@@ -23,13 +26,31 @@ DYING_S = 2.0
 FATAL_SIGNALS = {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS"}
 FATAL_SIGNALS |= {"Illegal instruction": "SIGILL", "Floating point exception": "SIGFPE"}
 FATAL_SIGNALS |= {"Floating-point exception": "SIGFPE"}
+WINDOWS_STATUSES = {
+    0xC0000005: "an access violation",
+    0xC0000017: "lack of memory",
+    0xC000001D: "an illegal instruction",
+    0xC0000094: "an integer division by zero",
+    0xC0000095: "an integer overflow",
+    0xC00000FD: "a stack overflow",
+    0xC0000135: "a missing DLL",
+    0xC0000139: "a missing DLL entry point",
+    0xC0000374: "heap corruption",
+    0xC0000409: "an abort or a stack buffer overrun",
+    0xE06D7363: "an uncaught C++ exception",
+}
+ENGINE_SCRIPT = Path(__file__).resolve().parents[1] / "engine" / "start.py"
+# The runtime's own lines come first, and then those of its Python part.
+LOADER_ERRORS = (r"\[E:onnxruntime.*Failed to load", r"Failed to (load|create)|^EP Error")
 COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 Inbox = SimpleQueue[tuple["EngineProcess", Event | None] | None]  # an event of None: it has ended
 
 
 class EngineProcess:
-    def __init__(self, number: int, inbox: Inbox, on_log: Callable[[str], None]) -> None:
+    def __init__(
+        self, number: int, python: Interpreter, inbox: Inbox, on_log: Callable[[str], None]
+    ) -> None:
         self.number = number
         self.log: deque[str] = deque(maxlen=LOG_LINES)
         self.alive, self.busy, self.greeted = True, False, False
@@ -39,15 +60,12 @@ class EngineProcess:
         self.dismissed = False  # we asked it to end, or ended it
         self.kill_at: float | None = None
         self.fatal_signal: str | None = None
-        # The engine finds the modules that we find, and none in the user's folder. It does no
-        # linear algebra of its own, so numpy needs no thread pool there.
-        settings = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "stress.engine"],
+            [*python.command, "-u", ENGINE_SCRIPT, *python.import_paths],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=os.environ | settings,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy needs no threads there
         )
         self.log_reader = threading.Thread(target=self.read_log, args=(on_log,), daemon=True)
         self.log_reader.start()
@@ -83,9 +101,13 @@ class EngineProcess:
 
     def ending(self) -> str:
         """How it ended, as "SIGSEGV" or "status 3"."""
-        status = self.process.returncode
-        known = {-int(member): member.name for member in signal.Signals}
-        return self.fatal_signal or known.get(status, f"status {status}")
+        return self.fatal_signal or status_name(self.process.returncode)
+
+    def loader_error(self) -> str:
+        """Once it has ended: why the runtime could not load a provider, which it only logs."""
+        self.log_reader.join(1)
+        found = (line for sign in LOADER_ERRORS for line in list(self.log) if re.search(sign, line))
+        return without_source_places(next(found, ""))
 
     def send(self, command: Command) -> None:
         assert self.process.stdin
@@ -111,3 +133,9 @@ class EngineProcess:
             self.process.wait(2)
         with suppress(OSError):
             self.process.stdin.close()
+
+
+def status_name(status: int) -> str:
+    if status in WINDOWS_STATUSES:
+        return f"status {status:#X} ({WINDOWS_STATUSES[status]})".replace("0X", "0x")
+    return next((each.name for each in signal.Signals if each == -status), f"status {status}")

@@ -67,9 +67,10 @@ class Recorder:
             model_sha256=model.info.sha256 if model.info else None,
             intra_threads=model.session.intra_threads if model.session else None,
             seed=report.seed,
-            environment=report.environment,
+            environment=report.environment.running(model.versions),
             plan=report.plan,
             inferences=model.inferences,
+            device=model.device,
         )
         write_bundle(
             self.folder,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from queue import SimpleQueue
 
+from stress.schema.errors import InputError
 from stress.schema.incidents import HangAtExit
 from stress.schema.messages import Exit, Pause
 from stress.schema.plan import Action, Plan, Stage
@@ -56,12 +57,16 @@ class Supervisor:
     def run(self) -> Report:
         with ExitStack() as cleanup:
             cleanup.callback(self.engines.close)
-            self.engines.launch(self.folder.path if self.folder else None, self.log)
             if self.recorder:
                 self.recorder.thread.start()
                 cleanup.callback(self.recorder.stop)
-            self.follow_plan()
-            self.dismiss()
+            try:
+                self.engines.launch(self.folder.path if self.folder else None, self.log)
+            except InputError as error:  # a cluster's host may lack the runtime
+                self.monitor.refuse(str(error))
+            else:
+                self.follow_plan()
+                self.dismiss()
         self.monitor.tell(RunEnded())
         last = self.snapshot()
         if self.recorder:
@@ -105,6 +110,7 @@ class Supervisor:
 
     def dismiss(self) -> None:
         """The runtime's own shutdown can crash or hang too."""
+        self.monitor.read_gpu_errors()
         self.monitor.tell(Exiting(self.monitor.memory()))
         self.monitor.exiting = True
         self.engines.tell_all(Exit())

@@ -17,6 +17,7 @@ from stress.supervisor.events import (
     CutShort,
     EngineGone,
     Exiting,
+    Greeted,
     Measured,
     RunEnded,
     RunningOn,
@@ -44,7 +45,7 @@ DOING = {
 }
 MEMORY_AFTER = {"choose": "before_loading", "start": "after_loading", "run": "after_running"}
 
-RunEvent = Hello | Refused | ModelEvent | SupervisorEvent | Incident
+RunEvent = Refused | ModelEvent | SupervisorEvent | Incident
 
 
 class RunState:
@@ -57,7 +58,7 @@ class RunState:
         self._past_trends: list[Finding] = []
         self._incidents: dict[object, tuple[Incident, float]] = {}
         self._ending, self._memory, self._has_gil = Ending(), Memory(), True
-        self._activity = "starting"
+        self._activity, self._read_gpu_memory = "starting", False
         self._stage_start: list[ModelReport] = []
         self._stage_throughputs: list[dict[str, float]] = []
         self._usage: Series[Usage] = Series()
@@ -100,6 +101,7 @@ class RunState:
                 [*self._past_trends, *(self._trends.findings(False) if self._trends else ())],
                 self._ending,
                 self._has_gil,
+                self._read_gpu_memory,
             )
             usage, legs = tuple(self._usage.rows), tuple(self._stage_throughputs)
             report = replace(judge(seen), memory=self._memory, usage=usage, legs=legs)
@@ -118,13 +120,11 @@ class RunState:
             else:
                 self._take_run_event(event, t)
 
-    def _take_run_event(self, event: Hello | Refused | SupervisorEvent, t: float) -> None:
+    def _take_run_event(self, event: Refused | SupervisorEvent, t: float) -> None:
         ending = self._ending
         match event:
-            case Hello(versions, gil):
-                known = self._heading.environment
-                environment = replace(known, versions=known.versions | versions)
-                self._heading, self._has_gil = self._heading._replace(environment=environment), gil
+            case Greeted(engine, hello):
+                self._greet(engine, hello)
             case StageBegan(stage):
                 self._begin(stage)
             case StageEnded(stage, memory, peaks):
@@ -148,12 +148,22 @@ class RunState:
                 self._activity = "cleaning up"
                 self._note_memory("after_cleanup", memory)
             case RunEnded():
-                for engine in set(map(self._plan.engine_of, range(len(self._totals)))):
+                for engine in self._plan.engines:
                     self._lose(engine)
                 self._close_trends()
                 self._close_point(t)
                 self._activity = "finished"
                 self._ending = replace(ending, over=True)
+
+    def _greet(self, engine: int, hello: Hello) -> None:
+        for index in self._plan.models_in(engine):
+            self._totals[index].versions = hello.versions
+        if engine == 0:  # the run's own versions are those of its first model
+            environment = self._heading.environment.running(hello.versions)
+            self._heading, self._has_gil = (
+                self._heading._replace(environment=environment),
+                hello.gil,
+            )
 
     def _take_incident(self, incident: Incident, t: float) -> None:
         _, since = self._incidents.get(key := identity(incident), (incident, t))
@@ -207,6 +217,7 @@ class RunState:
     def _take_usage(self, usage: dict[int, Usage], t: float, all_waiting: bool) -> None:
         if usage:
             self._readings.append(total := total_usage(list(usage.values())))
+            self._read_gpu_memory |= bool(total.gpu_memory_bytes)
             crowded = is_crowded(total, self._heading.environment.cpus)
             if self._trends:
                 self._trends.observe(usage, t, crowded, all_waiting)

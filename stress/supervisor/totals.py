@@ -80,6 +80,7 @@ class ModelTotals:
         self.action: Action | None = None  # of the stage that it is in
         self.fate: State | None = None  # "hung" or "crashed"
         self.engine_gone = self.baselines_tried = False
+        self.versions: dict[str, str] = {}
         self.info: ModelInfo | None = None
         self.samples: SampleInfo | None = None
         self.session: SessionInfo | None = None
@@ -266,6 +267,8 @@ class ModelTotals:
             pacing=pacing,
             reloads=reloads,
             workers=workers,
+            runtime_version=self.versions.get("onnxruntime"),
+            versions=self.versions,
             info=self.info,
             samples=self.samples,
             session=self.session,

@@ -15,7 +15,7 @@ from stress.system.status import NO_SAMPLE, StatusReading, WorkerStatus
 STUCK_S = 2.5
 OWN_WORK_S = 10.0
 SAME_MOMENT_S = 0.3
-ONE_MODEL_AT_A_TIME = (Phase.CHOOSING_SAMPLES, Phase.FIRST_INFERENCE, Phase.BASELINE)
+ONE_MODEL_AT_A_TIME = (Phase.CHOOSING_SAMPLES, Phase.BASELINE)
 
 
 class InFlight(NamedTuple):
@@ -31,10 +31,15 @@ class Watchdog:
         self.workers = [(m, w) for m, model in enumerate(plan.models) for w in range(model.workers)]
         self.seen = [status.read() for status in statuses]
         self.unchanged_s = [0.0] * len(statuses)
+        self.compiling: set[int] = set()  # models, at the last look
+        self.excused: set[int] = set()  # and the look before, for calls that waited meanwhile
 
     def look(self, awake_s: float, frozen: set[int]) -> set[int]:
         """`awake_s` have passed for all engines but the `frozen` ones. Returns those that moved."""
         moved = set()
+        rows = zip(self.workers, self.statuses, strict=True)
+        compiling = {model for (model, _), status in rows if status.is_compiling}
+        self.excused, self.compiling = compiling | self.compiling, compiling
         for row, (model, _) in enumerate(self.workers):
             reading = self.statuses[row].read()
             if reading != self.seen[row]:
@@ -51,8 +56,8 @@ class Watchdog:
             if self.plan.engine_of(model) == engine and self.seen[row].phase != Phase.IDLE
         ]
 
-    def limit(self, phase: Phase) -> tuple[float, str]:
-        if phase in (Phase.LOADING, Phase.FIRST_INFERENCE):
+    def limit(self, call: InFlight) -> tuple[float, str]:
+        if call.status.phase == Phase.LOADING or call.model in self.excused:
             return self.plan.load_timeout_s, "--load-timeout"
         return self.plan.timeout_s, "--timeout"
 
@@ -65,7 +70,7 @@ class Watchdog:
             began_together = any(abs(call.seconds - s) <= SAME_MOMENT_S for s in loading)
             return began_together and call.status.phase != Phase.LOADING
 
-        late = [call for call in calls if call.seconds >= self.limit(call.status.phase)[0]]
+        late = [call for call in calls if call.seconds >= self.limit(call)[0]]
         return [call for call in late if not waits_for_the_gil(call)]
 
     def silence(self, engine: int, seconds: float, workers_started: bool) -> Silence | None:
@@ -84,6 +89,8 @@ class Watchdog:
         """Whether a worker's call has taken far longer than any like it."""
         if not model.session or model.state not in ("running", "paused", "waiting", "done"):
             return False
+        if call.model in self.excused:
+            return False
         if call.status.phase in (Phase.LOADING, Phase.CLEAN_UP):
             alone_ms = model.session.load_ms
             slowest_ms = model.reloads.load_ms.max if model.reloads else 0
@@ -95,7 +102,7 @@ class Watchdog:
     def hang(self, call: InFlight, log: list[str]) -> Hang:
         failure = self.failure("hang", call.model, call, log, call.status.thread)
         name = self.plan.models[call.model].name
-        return Hang(name, failure, call.seconds, self.limit(call.status.phase)[1])
+        return Hang(name, failure, call.seconds, self.limit(call)[1])
 
     def crash(self, engine: int, ending: str, out_of_memory: bool, log: list[str]) -> Crash:
         self.look(0, set())

@@ -1,68 +1,72 @@
-"""NVIDIA GPUs' sensors, where nvidia-ml-py and a driver are present."""
+"""NVIDIA GPUs' sensors, where a driver is present."""
 
-from collections.abc import Callable, Iterator
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
+from stress.schema.facts import Device
 from stress.schema.incidents import GpuMemoryErrors, GpuThrottled
 from stress.schema.report import Usage
 
 THROTTLES = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 CORRECTED, UNCORRECTED = 0, 1
+VOLATILE, CORE_SENSOR = 0, 0  # errors since the driver was loaded; the chip's own temperature
 
 
 class Gpus:
+    """A reading that fails, for whatever reason, is a reading that is left out."""
+
     def __init__(self, nvml: Any) -> None:
         self.nvml = nvml
-        self.devices = [
-            nvml.nvmlDeviceGetHandleByIndex(n) for n in range(nvml.nvmlDeviceGetCount())
-        ]
-        self.first_ecc = {key: self.ecc_errors(*key) for key in self.ecc_counters()}
+        numbers = range(self.ask("GetCount") or 0)
+        self.handles = {n: h for n in numbers if (h := self.ask("GetHandleByIndex", n)) is not None}
         self.used: set[int] = set()
-        self.watched: set[int] = set()
+        self.first_ecc: dict[tuple[int, int], int] = {}
+        for number, kind in itertools.product(self.handles, (CORRECTED, UNCORRECTED)):
+            self.new_ecc_errors(number, kind)
 
     @classmethod
     def find(cls) -> "Gpus | None":
-        try:
+        with suppress(Exception):
             import pynvml
-        except ImportError:
-            return None
-        try:
+
             pynvml.nvmlInit()
             return cls(pynvml)
-        except pynvml.NVMLError:
-            return None
+        return None
 
-    def ask(self, query: Callable[..., Any], index: int, *arguments: int) -> Any:
-        try:
-            return query(self.devices[index], *arguments)
-        except self.nvml.NVMLError:
-            return None
+    def ask(self, query: str, *arguments: object) -> Any:
+        with suppress(Exception):
+            return getattr(self.nvml, f"nvmlDevice{query}")(*arguments)
+        return None
 
-    def ecc_counters(self) -> list[tuple[int, int]]:
-        return [(i, kind) for i in range(len(self.devices)) for kind in (CORRECTED, UNCORRECTED)]
+    def use(self, device: Device) -> None:
+        """In a container the driver knows the engine by another process id, but not its GPU."""
+        if device.bus_id:
+            handle = self.ask("GetHandleByPciBusId", device.bus_id)
+            self.used |= {self.ask("GetIndex", handle)} & self.handles.keys()
+        elif len(self.handles) == 1 and re.search(r"NVIDIA|10de", device.name):
+            self.used.update(self.handles)
 
-    def ecc_errors(self, index: int, kind: int) -> int:
-        volatile = self.nvml.NVML_VOLATILE_ECC
-        return self.ask(self.nvml.nvmlDeviceGetTotalEccErrors, index, kind, volatile) or 0
+    def new_ecc_errors(self, number: int, kind: int) -> int:
+        count: int | None = self.ask("GetTotalEccErrors", self.handles[number], kind, VOLATILE)
+        return 0 if count is None else count - self.first_ecc.setdefault((number, kind), count)
 
     def extend(self, usage: Usage, pid: int) -> Usage:
-        """Add the memory that this process holds, and the state of the GPUs that it holds it on."""
-        nvml, held = self.nvml, {}
-        for index in range(len(self.devices)):
-            computing = self.ask(nvml.nvmlDeviceGetComputeRunningProcesses, index) or []
-            drawing = self.ask(nvml.nvmlDeviceGetGraphicsRunningProcesses, index) or []
+        """Add the memory that this process holds, and the state of the GPUs in use."""
+        held = {}
+        for number, handle in self.handles.items():
+            computing = self.ask("GetComputeRunningProcesses", handle) or []
+            drawing = self.ask("GetGraphicsRunningProcesses", handle) or []
             if sizes := [p.usedGpuMemory or 0 for p in (*drawing, *computing) if p.pid == pid]:
-                held[index] = max(sizes)
+                held[number] = max(sizes)
         self.used.update(held)
-        # In a container the driver may know the process by another number.
-        watched = held or range(len(self.devices))
-        heat = [
-            self.ask(nvml.nvmlDeviceGetTemperature, i, nvml.NVML_TEMPERATURE_GPU) for i in watched
-        ]
-        milliwatts = [self.ask(nvml.nvmlDeviceGetPowerUsage, index) for index in watched]
-        self.watched = set(watched)
+        handles = [self.handles[number] for number in self.used]
+        heat = [self.ask("GetTemperature", handle, CORE_SENSOR) for handle in handles]
+        milliwatts = [self.ask("GetPowerUsage", handle) for handle in handles]
         return replace(
             usage,
             gpu_memory_bytes=sum(held.values()) or None,
@@ -71,11 +75,10 @@ class Gpus:
         )
 
     def incidents(self) -> Iterator[GpuThrottled | GpuMemoryErrors]:
-        for index in sorted(self.watched | self.used):
-            reasons = self.ask(self.nvml.nvmlDeviceGetCurrentClocksThrottleReasons, index) or 0
+        for number in sorted(self.used):
+            reasons = self.ask("GetCurrentClocksThrottleReasons", self.handles[number]) or 0
             for reason in {name for bit, name in THROTTLES.items() if reasons & bit}:
-                yield GpuThrottled(index, reason)
-            in_use = index in self.used or len(self.devices) == 1
-            for kind in (CORRECTED, UNCORRECTED):
-                if (new := self.ecc_errors(index, kind) - self.first_ecc[index, kind]) > 0:
-                    yield GpuMemoryErrors(index, kind == CORRECTED, new, in_use)
+                yield GpuThrottled(number, reason)
+        for number, kind in itertools.product(self.handles, (CORRECTED, UNCORRECTED)):
+            if (new := self.new_ecc_errors(number, kind)) > 0:
+                yield GpuMemoryErrors(number, kind == CORRECTED, new, number in self.used)

@@ -1,4 +1,4 @@
-"""Read the engines' and the machine's sensors. One that cannot be read gives None."""
+"""Read the engines' and the machine's sensors. Whatever goes wrong in one, the run goes on."""
 
 import os
 import platform
@@ -19,7 +19,6 @@ from stress.system.memory import allocated, count_mappings, memory_sizes
 
 SLOW_SENSORS_S = 5.0
 SHORTEST_CPU_READ_S = 0.2  # the system counts CPU time in steps of 10 ms
-UNREADABLE = (psutil.Error, OSError, AttributeError, NotImplementedError, ValueError)
 
 
 def describe_machine() -> Environment:
@@ -58,18 +57,18 @@ class Sensors:
         return self.processes[pid]
 
     def memory(self, pid: int) -> int:
-        with suppress(*UNREADABLE):
+        with suppress(Exception):
             return self.process(pid).memory_info().rss
         return 0
 
     def peak_memory(self, pid: int) -> int:
-        with suppress(*UNREADABLE):
+        with suppress(Exception):
             info = self.process(pid).memory_info()
             return memory_sizes(pid).get("VmHWM") or int(getattr(info, "peak_wset", info.rss))
         return 0
 
     def is_in_debugger(self, pid: int) -> bool:
-        with suppress(*UNREADABLE):
+        with suppress(Exception):
             return self.process(pid).status() == psutil.STATUS_TRACING_STOP
         return False
 
@@ -79,10 +78,11 @@ class Sensors:
             self.temperature, self.clock = hottest(), clock_mhz()
         if t >= self.next_cpu_read:
             self.next_cpu_read = t + SHORTEST_CPU_READ_S
-            self.read_cpus(pids.values())
+            with suppress(Exception):
+                self.read_cpus(pids.values())
         found = {}
         for engine, pid in pids.items():
-            with suppress(*UNREADABLE):
+            with suppress(Exception):
                 if (usage := self.usage_of(t, pid)).memory_bytes:
                     found[engine] = self.gpus.extend(usage, pid) if self.gpus else usage
         return found
@@ -90,7 +90,7 @@ class Sensors:
     def read_cpus(self, pids: Iterable[int]) -> None:
         is_first, self.cpu_percent = not self.cpu_percent, {}
         for pid in (os.getpid(), *pids):
-            with suppress(*UNREADABLE):
+            with suppress(Exception):
                 self.cpu_percent[pid] = self.process(pid).cpu_percent()
         each = psutil.cpu_percent(percpu=True)
         ours = allowed_cpus()
@@ -127,13 +127,13 @@ def count_children(process: psutil.Process) -> int:
 
 
 def hottest() -> float | None:
-    with suppress(*UNREADABLE):
+    with suppress(Exception):
         return max(one.current for group in psutil.sensors_temperatures().values() for one in group)
     return None
 
 
 def clock_mhz() -> float | None:
-    with suppress(*UNREADABLE):
+    with suppress(Exception):
         if clock := psutil.cpu_freq():
             return round(clock.current) or None
     return None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from stress.schema.facts import BATCH_PLACES, FIRST_NEW, Phase
 
-PHASE, NUMBER, SAMPLE, THREAD, SYSTEM_THREAD, SERIAL, BATCH = range(7)
+PHASE, NUMBER, SAMPLE, THREAD, SYSTEM_THREAD, SERIAL, BATCH, COMPILING = range(8)
 ROW_BYTES = 64  # a cache line each, so that workers do not slow each other
 NO_SAMPLE = -1
 
@@ -27,7 +27,7 @@ class StatusReading(NamedTuple):
 
 class WorkerStatus:
     def __init__(self, cells: "memoryview[int]") -> None:
-        self.cells = cells
+        self.cells, self.lock = cells, threading.Lock()
 
     def claim(self) -> None:
         """Name the calling thread, so that a crash in it can be traced to this worker."""
@@ -45,6 +45,21 @@ class WorkerStatus:
             yield
         finally:
             cells[PHASE], cells[NUMBER], cells[SAMPLE] = before
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Any of a model's threads may show this in its first worker's status."""
+        with self.lock:
+            self.cells[COMPILING] += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.cells[COMPILING] -= 1
+
+    @property
+    def is_compiling(self) -> bool:
+        return self.cells[COMPILING] > 0
 
     def read(self) -> StatusReading:
         phase, number, sample, *rest, batch = self.cells[: BATCH + 1].tolist()

@@ -15,9 +15,10 @@ def poison_for(expected: Array) -> Array:
     bits, name = bits_of(expected), dtype_name(expected.dtype)
     width = ELEMENT_TYPES[name].bits
     mask = (1 << width) - 1
-    poison: Array = np.asarray(bits ^ (1 if expected.dtype == bool else PATTERN & mask))
+    flipped = bits.dtype.type(1 if expected.dtype == bool else PATTERN & mask)
+    poison: Array = np.asarray(bits ^ flipped)
     if is_float(name) and width >= 8:  # narrower floats have no NaN
-        usable = ~np.isnan(expected) & (bits != mask)
+        usable = ~np.isnan(expected) & (bits != bits.dtype.type(mask))
         poison = np.where(usable, bits.dtype.type(ALL_ONES & mask), poison)
     return poison.view(expected.dtype)
 
@@ -45,3 +46,12 @@ def is_unwritten(expected: Values, actual: Values) -> bool:
     }
     poison: Values = {name: poison_for(value) for name, value in numeric.items()}
     return left_over_from(poison, dict(numeric), {n: actual[n] for n in numeric}, least_bytes=2)
+
+
+def filled_like(like: Values, byte: int) -> Values:
+    """New tensors of the same types and shapes, in which every byte is this one."""
+    filled: Values = {}
+    for name, value in like.items():
+        array = filled[name] = np.empty_like(value, order="C")
+        array.reshape(-1).view(np.uint8)[:] = byte & 1 if array.dtype == bool else byte
+    return filled

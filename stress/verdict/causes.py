@@ -11,7 +11,9 @@ from stress.schema.units import counted
 
 DECISIVE = 5  # wrong results that the solo runs should have shown, for their absence to count
 
-
+IGNORES_DETERMINISM = (
+    "Some device kernels, such as CUDA's that add with atomics, ignore deterministic mode. "
+)
 # Another machine or runtime may also use other kernels and precisions, which round more.
 ROUNDINGS_BETWEEN_MACHINES = 20
 
@@ -149,7 +151,7 @@ def nondeterministic(seen: Evidence) -> Explanation | None:
         "nondeterministic",
         f"Alone, the same input gave {alone.distinct} results in {alone.runs} runs, and a fresh "
         "session varies too.",
-        suggest_tolerance(seen),
+        f"{IGNORES_DETERMINISM * seen.on_device}{suggest_tolerance(seen)}",
     )
 
 

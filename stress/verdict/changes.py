@@ -5,7 +5,7 @@ from itertools import pairwise
 from statistics import fmean, median, stdev
 from typing import Literal, NamedTuple
 
-from stress.schema.facts import Difference, furthest
+from stress.schema.facts import Difference, furthest, platform_name
 from stress.schema.report import ModelReport, Report
 from stress.schema.units import MB, figure, show_bytes, show_ms
 from stress.verdict.causes import passing_tolerance
@@ -67,6 +67,12 @@ def obstacles(a: Report, b: Report) -> Iterator[str]:
 def pairs(a: Report, b: Report) -> list[tuple[ModelReport, ModelReport]]:
     later = {model.label: model for model in b.models}
     return [(model, later[model.label]) for model in a.models if model.label in later]
+
+
+def platforms(old: ModelReport, new: ModelReport) -> Iterator[Change]:
+    was, now = (platform_name(m.versions, m.device) for m in (old, new))
+    if old.versions and new.versions and was != now:
+        yield Change(old.label, "ran on", was, now, "another")
 
 
 def noise(values: list[float], steady: bool) -> float | None:

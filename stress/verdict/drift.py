@@ -139,7 +139,7 @@ class Drift:
             fewest_calls,
         )
         self.measures = ("p99", "mean", "median") if tail else ("mean", "median")
-        threads = model.workers if plan.isolate else plan.threads_at_once
+        threads = plan.threads_beside(plan.models.index(model))
         self.rivals = min(threads - 1, MOST_RIVALS)  # for the GIL
         shares = self.rivals > 0 or has_pool
         self.slack_ms = PACED_SLACK_MS * self.is_paced + SHARED_SLACK_MS * shares

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median_high
 
+from stress.schema.facts import platform_name
 from stress.schema.report import Environment, Finding, ModelReport
 from stress.schema.units import counted, figure
 
@@ -24,18 +25,20 @@ def compare_hosts(
         findings += odd_outputs(peers, disagreement, 0.0) if disagreement else ()
         findings += slow_hosts(peers, t)
     alone = ", ".join(sorted({str(peers[0].host) for peers in groups if len(peers) == 1}))
-    return findings, [f"No peer with the same CPU, runtime and threads for {alone}."] * bool(alone)
+    return findings, [
+        f"No peer with the same CPU, runtime, device and threads for {alone}."
+    ] * bool(alone)
 
 
 def peer_groups(
     rows: Sequence[ModelReport], environments: dict[str, Environment]
 ) -> list[list[ModelReport]]:
-    """Rows that should give the same bits: one model on the same CPU, provider and runtime."""
+    """Rows that should give the same bits: one model on the same CPU, runtime and device."""
     groups: dict[object, list[ModelReport]] = defaultdict(list)
     for row in rows:
         if row.session:
             environment = environments[str(row.host)]
-            runtime = environment.versions.get("build"), environment.versions.get("onnxruntime")
+            runtime = platform_name(row.versions, row.session.device)
             setup = row.session.provider, row.session.intra_threads
             groups[row.name, environment.cpu, runtime, setup].append(row)
     return list(groups.values())
@@ -68,7 +71,7 @@ def odd_outputs(
             f"its baseline differs from that of {counted(len(most), 'other host')}: "
             f"{disagreement(most[0], row)}",
             "host",
-            "They have the same CPU, provider and runtime, and got the same inputs.",
+            "They have the same CPU, runtime and device, and got the same inputs.",
             "Compare its firmware, drivers and libraries with theirs, then test its hardware.",
             time_s=t,
             host=row.host,

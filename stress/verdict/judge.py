@@ -24,6 +24,7 @@ class Observations(NamedTuple):
     trends: Sequence[Finding]
     ending: Ending
     has_gil: bool
+    read_gpu_memory: bool
 
 
 def judge(seen: Observations) -> Report:
@@ -48,6 +49,7 @@ def judge(seen: Observations) -> Report:
     if ending.over and not ending.refusal:
         findings += filter(None, [limits.little_overlap(plan, models, t)])
         findings += limits.weak_replay(plan, models[0])
+        notes.append(limits.unread_gpu_memory(models, seen.read_gpu_memory))
         notes.append(limits.harness_note(plan, models, seen.has_gil))
     report = make_report(seen.heading, t, models, findings, ending)
     if report.verdict == "pass" and not plan.replay:

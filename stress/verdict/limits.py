@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from stress.schema.facts import platform_name
 from stress.schema.plan import Plan
 from stress.schema.report import Finding, ModelReport, Usage
 from stress.schema.units import show_bytes
@@ -43,10 +44,17 @@ def little_overlap(plan: Plan, models: Sequence[ModelReport], time_s: float) -> 
 
 
 def weak_replay(plan: Plan, model: ModelReport) -> Iterator[Finding]:
-    if not (then := plan.replay) or model.state != "done":
+    if not (then := plan.replay) or not model.versions:
         return
     if model.info and then.model_sha256 not in (None, model.info.sha256):
         yield Finding("weak-check", "warn", model.name, "this is not the model file that failed")
+    now = platform_name(model.versions, model.device)
+    if then.platform not in ("", now):
+        message = f"it failed on {then.platform}, and this replay ran on {now}"
+        advice = "To run it as it was, give --runtime, on the same kind of device."
+        yield Finding("weak-check", "warn", model.name, message, next_step=advice)
+    if model.state != "done":
+        return
     if (reached := max(worker.inferences for worker in model.workers)) < then.inference:
         reason = f"the replay ended at inference {reached:,}; the failure was at {then.inference:,}"
         count = (then.inference + 1) * len(model.workers)
@@ -59,8 +67,7 @@ def weak_replay(plan: Plan, model: ModelReport) -> Iterator[Finding]:
 def harness_note(plan: Plan, models: Sequence[ModelReport], gil: bool) -> str | None:
     """Say so when the figures are bounded by this program and not by the model."""
     flat_out = [m for m in models if m.session and m.seconds and not m.pacing and not m.reloads]
-    shared = gil and any(m.workers > 1 for m in plan.models)
-    shared |= gil and plan.schedule == "concurrent" and len(plan.models) > 1 and not plan.isolate
+    shared = gil and any(plan.threads_beside(model) > 1 for model in range(len(models)))
     tiny = [m.name for m in flat_out if m.session and m.session.solo_ms < GIL_BOUND_MS]
     if shared and tiny:
         return (
@@ -86,6 +93,15 @@ def harness_note(plan: Plan, models: Sequence[ModelReport], gil: bool) -> str | 
             work, remedy = "drawing inputs", "--no-new-inputs reuses samples, and is faster."
         return f"The harness, mostly {work}, took much of the time for {', '.join(slow)}. {remedy}"
     return None
+
+
+def unread_gpu_memory(models: Sequence[ModelReport], was_read: bool) -> str | None:
+    if was_read or not any(model.device for model in models):
+        return None
+    return (
+        "GPU memory could not be read, so a leak in it would not show. Only NVIDIA's driver gives "
+        "it, and not on Windows or in a container that hides process ids."
+    )
 
 
 def is_crowded(usage: Usage, cpus: int) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from stress.schema.plan import Plan
+from stress.schema.plan import ModelPlan, Plan
 from stress.schema.report import SCHEMA, Environment, Finding, ModelReport, Report, Verdict
 from stress.schema.units import counted
 from stress.verdict.standing import as_the_user_weighs
@@ -142,6 +142,13 @@ def what_was_checked(plan: Plan, models: Sequence[ModelReport]) -> str:
         text += ", every output checked, within the tolerance given"
     else:
         text += ", every output checked bit for bit"
+    if plan.checks_outputs and any(map(has_several_builds, plan.models, models)):
+        text += "; on a device, one session's outputs were held to another's only within rounding"
     if noisy := dict.fromkeys(m.name for m in models if m.session and m.session.fixed_noise):
         text += f"; fixed noise stood in for the random operators of {', '.join(noisy)}"
     return text
+
+
+def has_several_builds(wanted: ModelPlan, model: ModelReport) -> bool:
+    several = wanted.reload_every or (model.session and model.session.sessions > 1)
+    return wanted.on_device and bool(several)

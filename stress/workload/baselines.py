@@ -52,10 +52,8 @@ class BaselineTaker:
         workload: Workload,
         log: FailureLog,
         status: WorkerStatus,
-        on_device: bool,
     ) -> None:
         self.session, self.workload, self.log, self.status = session, workload, log, status
-        self.on_device = on_device
         self.results: dict[Step, list[Result]] = {step: [] for step in workload.steps}
         self.calls = self.last_sample = 0
         self.is_cpu_bound = False
@@ -143,10 +141,9 @@ class BaselineTaker:
         results = self.results[step]
         self.calls, self.last_sample = self.calls + 1, step.sample
         call = CallId(Phase.BASELINE, self.calls, 0, step, opens_session=self.calls == 1)
-        phase = Phase.FIRST_INFERENCE if self.on_device and not results else Phase.BASELINE
         started, cpu_started = time.perf_counter(), time.thread_time()
         try:
-            with self.status.showing(phase, self.calls, step.sample):
+            with self.status.showing(Phase.BASELINE, self.calls, step.sample):
                 returned = self.session.run(step.fed)
         except Exception as error:
             self.errors[self.log.error(call, error_text(error))] += 1

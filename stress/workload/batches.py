@@ -128,10 +128,7 @@ class BoundBatch(SlidingBatch):
     def bind(self, session: Session) -> None:
         buffer, workload, like = self.buffer, self.maker.workload, self.like
         # An integer's poison is no NaN, so the two calls must not both be left holding the same.
-        poisons = [
-            buffer.poisoner(like.baseline, second) if self.maker.poisons else None
-            for second in (False, True)
-        ]
+        poisons = [self.maker.poisoner(session, like, second) for second in (False, True)]
         self.release()
         for step, slot in zip(self.steps, self.slots, strict=True):
             run = session.bound(step.fed, buffer.views)

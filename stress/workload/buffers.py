@@ -2,13 +2,14 @@
 
 import ctypes
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from stress.runtime.session import call_each
 from stress.schema.facts import Difference
 from stress.schema.units import counted
 from stress.tensors.differences import LARGE, memcmp
@@ -91,8 +92,3 @@ class OutputBuffer:
     def repair_guards(self) -> list[Difference]:
         is_intact = all(self.buffer.count(GUARD, a, b) == b - a for a, b in self.guards)
         return [] if is_intact else self.guard_damage(self.bytes)
-
-
-def call_each(functions: Iterable[Callable[[], object]]) -> None:
-    for function in functions:
-        function()

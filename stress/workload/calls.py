@@ -1,12 +1,13 @@
 """Everything that one inference needs, made ready in advance so that the loop only calls it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from stress.runtime.session import Session
+from stress.runtime.session import Session, call_each
 from stress.schema.facts import Difference
 from stress.schema.plan import Tolerance
 from stress.schema.units import KB
@@ -57,11 +58,22 @@ class CallMaker:
             self.buffers[shapes].poisoner(baseline)()
         return self.buffers[shapes]
 
+    def poisoner(
+        self, session: Session, step: Step, inverted: bool = False
+    ) -> Callable[[], None] | None:
+        if not self.poisons:
+            return None
+        buffer = self.buffer_for(step.baseline)
+        poison = buffer.poisoner(step.baseline, inverted)
+        if not session.device:
+            return poison
+        return partial(call_each, (poison, session.device.output_writer(step.fed, buffer.views)))
+
     def bound(self, session: Session, step: Step) -> Call:
         buffer = self.buffer_for(step.baseline)
         return Call(
             step,
-            buffer.poisoner(step.baseline) if self.poisons else None,
+            self.poisoner(session, step),
             session.bound(step.fed, buffer.views),
             buffer.differs_from(buffer.image_of(step.baseline)),
             buffer.views.copy,
@@ -70,7 +82,11 @@ class CallMaker:
 
     def allocating(self, session: Session, step: Step) -> Call:
         """For strings, containers, devices and shapes that depend on the data."""
-        held, infer, has_excused = self.held, session.runner(step.fed), bool(self.checker.excused)
+        held, infer, has_excused = (
+            self.held,
+            session.runner(step.fed, self.poisons),
+            bool(self.checker.excused),
+        )
 
         def spoil() -> None:
             session.spoil(held)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stress.schema.facts import Difference, FailureKind
+from stress.schema.facts import Difference, FailureKind, is_rounding_of_a_build
 from stress.schema.plan import Tolerance
 from stress.tensors.differences import (
     Band,
@@ -58,6 +58,11 @@ class Checker:
 
     def agree(self, one: Values, other: Values) -> bool:
         return not differences(self.checked_part(one), other, self.tolerance)
+
+    def agree_between_sessions(self, one: Values, other: Values) -> bool:
+        """A device may pick other kernels each time that it builds the model."""
+        found = differences(self.checked_part(one), other, self.tolerance)
+        return not found or (self.model.on_device and is_rounding_of_a_build(found))
 
     def mismatches(self, step: Step, actual: Values) -> list[Difference]:
         found = (
@@ -124,7 +129,7 @@ class Checker:
         """The sample whose baseline these wrong values come from, if there is one."""
         for other in filter(None, (previous, *self.workload.steps)):
             if (
-                other is not step
+                other.sample != step.sample
                 and other.baseline
                 and left_over_from(other.baseline, step.baseline, actual, TELLING_BYTES)
             ):

@@ -1,6 +1,6 @@
 """A model's work: episodes, each made of steps that run in order on one session."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -75,6 +75,7 @@ class Workload(NamedTuple):
     content: bytes | None = None  # the model with fixed noise, in the place of its file
     noisy_outputs: frozenset[str] = frozenset()  # left out of references and recordings
     dropped_references: bool = False
+    layouts: Mapping[object, Values] = {}  # of bindable outputs, by the inputs' shapes
 
     @property
     def steps(self) -> list[Step]:

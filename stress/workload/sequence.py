@@ -12,13 +12,13 @@ from typing import Literal, cast
 
 import numpy as np
 
-from stress.runtime.session import Session
+from stress.runtime.session import Session, call_each
 from stress.schema.facts import FIRST_NEW
 from stress.workload.batches import DrawnBatch, make_batch
-from stress.workload.buffers import call_each
 from stress.workload.calls import Call, CallMaker
 from stress.workload.checker import Checker
 from stress.workload.episodes import Step, steps_of
+from stress.workload.session_baselines import SessionBaselines
 
 # What the measuring loop unpacks. A plain tuple, since a named one takes longer to unpack.
 LoopItem = tuple[int, Callable[[], object] | None, Callable[[], object], Callable[[], object], Call]
@@ -40,6 +40,10 @@ class CallSequence:
         # With anchors of its own, a worker cannot be handed a right answer that another left.
         every, workers = self.workload.rotated, checker.model.workers
         self.episodes = every[worker::workers] if len(every) >= 2 * workers else every
+        self.own_baselines = None
+        if checker.model.on_device:
+            self.own_baselines = SessionBaselines(checker, self.episodes)
+            self.episodes = self.own_baselines.episodes
         self.maker = CallMaker(checker, steps_of(self.episodes))
         self.rng = np.random.default_rng([*self.workload.source.key, worker, 2])
         self.batch: DrawnBatch | None = None
@@ -73,8 +77,12 @@ class CallSequence:
 
     def bind(self, session: Session, done: int = 0) -> None:
         """Make the calls for this session, and go on after `done` of the part's calls."""
-        calls = ([self.maker.call(session, step) for step in each.steps] for each in self.episodes)
-        self.table = [tuple(map(self.item, episode)) for episode in calls]
+
+        def item_for(step: Step) -> LoopItem:
+            call = self.maker.call(session, step)
+            return self.item(self.own_baselines.watching(call) if self.own_baselines else call)
+
+        self.table = [tuple(map(item_for, episode.steps)) for episode in self.episodes]
         if self.batch:
             self.batch.bind(session)
             self.list_batch(self.batch)

@@ -27,7 +27,14 @@ from stress.tensors.types import raw_size
 
 MODES = ("inference", "quantize, infer and dequantize", "create and destroy", "load and unload")
 QUANTIZED_TYPES = ("int8", "uint8", "float16")
-RUNTIME_OPTIONS = ["custom_ops", "provider", "provider_option", "provider_library", "device_id"]
+RUNTIME_OPTIONS = [
+    "runtime",
+    "custom_ops",
+    "provider",
+    "provider_option",
+    "provider_library",
+    "device_id",
+]
 RUNTIME_OPTIONS += ["intra_threads", "timeout", "load_timeout"]
 LATENCY_COLUMNS = ("min (nsec)", "avg (nsec)", "max (nsec)")
 RATE_COLUMNS = ("avg (nsec)", "rounds/sec")

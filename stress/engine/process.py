@@ -1,4 +1,4 @@
-"""Start an engine: guard the process first, then import the heavy libraries."""
+"""Set an engine's process up: guard it first, then import the heavy libraries."""
 
 import ctypes
 import faulthandler
@@ -34,6 +34,3 @@ def main() -> None:
     from stress.engine.server import serve
 
     serve(commands, events)
-
-
-main()

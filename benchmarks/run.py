@@ -20,6 +20,7 @@ import time
 import timeit
 from contextlib import suppress
 from functools import cache, partial
+from importlib.metadata import version
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -32,6 +33,7 @@ from stress.tensors.differences import Band
 ROOT = Path(__file__).parents[1]
 PRODUCT = str(Path(sys.executable).with_name("modelstress"))
 ONE_THREAD = ("--intra-threads", 1)
+SAME_RUNTIME = ("--runtime", f"onnxruntime=={version('onnxruntime')}")
 LABELS = {"mnist": "MNIST", "wide": "3 MB output"}
 MIX = ("mnist", "minilm_int8", "ocr_cls", "ocr_det")
 
@@ -164,6 +166,7 @@ def cases(b):
     yield "small, 2 models / C loop", "0.95", lambda: b.against_c(["small"] * 2)
     yield "small, 8 models / C loop", "0.95", lambda: b.against_c(["small"] * 8)
     yield "MNIST, 1 model / C loop", "0.93", lambda: b.against_c(["mnist"])
+    yield "MNIST, --runtime / C loop", "0.93", lambda: b.against_c(["mnist"], *SAME_RUNTIME)
     yield "MNIST, 2 models / C loop", "0.90", lambda: b.against_c(["mnist"] * 2)
     yield "MNIST, 8 models / C loop", "0.90", lambda: b.against_c(["mnist"] * 8)
     yield "MNIST, 8 models isolated / C loop", "", lambda: b.against_c(["mnist"] * 8, "--isolate")

@@ -37,7 +37,9 @@ def write_fault_model(
         outputs.append(helper.make_tensor_sequence_value_info("extra", TensorProto.FLOAT, None))
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("kit.faults", 1)]
     graph = helper.make_graph(nodes, "copy", [x], outputs)
-    graph.value_info.extend([helper.make_tensor_value_info("t", TensorProto.FLOAT, [1, width])] * inner)
+    graph.value_info.extend(
+        [helper.make_tensor_value_info("t", TensorProto.FLOAT, [1, width])] * inner
+    )
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
     return path
 

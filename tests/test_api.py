@@ -44,6 +44,7 @@ def test_run_takes_a_plans_keys_from_any_thread_and_leaves_the_process_alone(tmp
     assert (handlers, environment) == ([signal.getsignal(n) for n in signal.Signals], os.environ)
 
 
+@pytest.mark.oldest
 def test_arrays_are_inputs_and_references_and_a_failure_is_a_verdict(tmp_path):
     model = doubler(tmp_path)
     assert modelstress.run(model, count=3, input=X, reference={"y": 2 * X}).verdict == "pass"
@@ -110,6 +111,7 @@ def test_ctrl_c_leaves_the_reports_and_reaches_the_caller(tmp_path):
     assert json.loads((tmp_path / "r/report.json").read_text())["stopped_by"] == signal.SIGINT
 
 
+@pytest.mark.oldest
 def test_the_fixture_fails_with_the_findings_and_costs_nothing_unused(tmp_path):
     doubler(tmp_path)
     (tmp_path / "test_user.py").write_text("""

@@ -67,6 +67,7 @@ def dask(tmp_path_factory):
         yield cluster
 
 
+@pytest.mark.oldest
 def test_a_clean_run_has_a_row_per_host_and_model(cli, dask):
     result = cli(
         SAMPLES / "plan.toml", "-c", 40, "--workers", "cnn:2", "--cluster", dask.address
@@ -103,6 +104,8 @@ def test_bundles_come_back_and_replay(cli, dask, fault):
 
 def test_what_a_host_cannot_run_is_an_error(cli, dask, tmp_path):
     cli(doubler(tmp_path), "--provider", "cuda", "--cluster", dask.address).refused("host ", "cuda")
+    flags = ["--runtime", "/no/such/env", "--cluster", dask.address]
+    cli(doubler(tmp_path), *flags).refused("host ", "no Python there")
 
 
 def test_a_signal_stops_every_host(cli, dask, tmp_path):

@@ -78,6 +78,7 @@ def drive(app, size, script):
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("models", [1, 64])
+@pytest.mark.oldest
 def test_keys_lead_from_the_verdict_to_the_failure(size, models):
     run = Recording(models)
 

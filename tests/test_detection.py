@@ -22,6 +22,7 @@ def test_a_healthy_model_has_no_findings(cli, fault, dynamic):
 
 
 @pytest.mark.parametrize("width", [64, 300_001])
+@pytest.mark.oldest
 def test_one_flipped_bit_is_one_transient_mismatch(cli, fault, width):
     result = cli(*fault("flip", at=90, width=width), "-c", 200)
     failure = result.failed("mismatch", "transient")["failure"]
@@ -57,6 +58,7 @@ def test_an_unwritten_result_is_stale(cli, fault, lone_input, kind, dynamic, fro
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("extra", [["--constant", "x=0.5"], ["--range", "x=1:1.01", "--atol", 0.1]])
+@pytest.mark.oldest
 def test_poison_finds_a_large_stale_output_when_samples_agree(cli, fault, dynamic, extra):
     cli(*fault("stale", at=60, width=50_000, dynamic=dynamic), "-c", 100, *extra).failed("mismatch")
 

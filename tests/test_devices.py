@@ -55,6 +55,7 @@ def findings_of(gpus):
     return [(f.kind, f.severity, f.count) for f in (finding_for(i, 0) for i in gpus.incidents())]
 
 
+@pytest.mark.oldest
 def test_gpu_sensors_throttling_and_new_ecc_errors_are_reported():
     state = {"reason": "nvmlClocksThrottleReasonSwPowerCap", "ecc": [[0, 0], [7, 1]]}
     gpus = Gpus(fake_driver(state))

@@ -181,6 +181,7 @@ def test_float_files_use_the_models_own_scales_or_those_given(cli, tmp_path):
     cli(*run).refused("expected 6 bytes")
 
 
+@pytest.mark.oldest
 def test_a_plan_from_windows_works_from_anywhere_and_flags_override_it(cli, tmp_path):
     (tmp_path / "job/data").mkdir(parents=True)
     doubler(tmp_path / "job/data", shape="[n,4]")

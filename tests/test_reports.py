@@ -31,6 +31,7 @@ def test_the_published_schema_is_current():
     assert json.loads(json.dumps(report_schema())) == SCHEMA, "run docs/make_schema.py"
 
 
+@pytest.mark.oldest
 def test_every_report_fits_its_format_and_keeps_users_text_as_text(cli, fault, monkeypatch):
     monkeypatch.setenv("SECRET_TOKEN", "hunter2")
     models = [fault("broken", NASTY)[0], fault("clean", "fine")[0], *fault("flip")]
@@ -68,6 +69,7 @@ def test_every_report_fits_its_format_and_keeps_users_text_as_text(cli, fault, m
     assert cli(*shlex.split(command)[2:]).code == 1
 
 
+@pytest.mark.oldest
 def test_metrics_are_served_on_loopback(cli, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

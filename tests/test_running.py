@@ -35,6 +35,7 @@ def test_a_duration_ends_the_run_and_progress_lines_carry_the_time(cli, tmp_path
     assert re.search(r"(?m)^\d{4}-\d\d-\d\dT\S+ 0:00:\d\d (PASSING|STARTING)", result.out)
 
 
+@pytest.mark.oldest
 def test_the_demo_passes_its_references_and_takes_run_options(cli):
     report = cli("demo", "-c", 5).passed().report
     assert [model["samples"]["references"] for model in report["models"]] == [1] * 5
@@ -60,6 +61,7 @@ def test_a_bare_verbose_flag_does_not_swallow_a_model(cli, tmp_path):
     assert "[I:onnxruntime" in cli(doubler(tmp_path), "-v", 2, "-c", 1).passed().err
 
 
+@pytest.mark.oldest
 def test_shmsize_caps_the_shared_arena(cli, tmp_path):
     text = "(float[512,1024] x) => (float y) { a = Exp(x) b = Sin(a) y = ReduceSum<keepdims=0>(b) }"
     model = write_model(tmp_path / "roomy.onnx", text)

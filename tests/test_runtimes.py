@@ -61,6 +61,7 @@ def test_one_run_holds_two_runtimes_and_a_crash_in_one_spares_the_other(cli, fau
     assert "it failed on" not in there.out
 
 
+@pytest.mark.oldest
 def test_a_users_environment_is_used_as_it_is_and_never_changed(cli, tmp_path, monkeypatch):
     theirs, uv = tmp_path / "board env", find_uv_bin()
     subprocess.run([uv, "venv", "-q", "-p", sys.executable, theirs], check=True)

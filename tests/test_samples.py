@@ -157,6 +157,7 @@ def test_an_output_that_is_a_weight_is_not_spoiled(cli, tmp_path):
     cli(write_model(tmp_path / "m.onnx", text, w=weights(3)), "-c", 20).passed()
 
 
+@pytest.mark.oldest
 def test_an_ort_file_gets_the_same_inputs_as_its_onnx(cli, tmp_path):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC

@@ -19,8 +19,8 @@ from stress.schema.facts import Device, SessionInfo
 from stress.schema.plan import ModelPlan, Plan
 from stress.schema.report import Environment, ModelReport, Usage
 from stress.storage.folder import RunFolder
-from stress.supervisor.process import status_name
 from stress.system.gpu import CORE_SENSOR, VOLATILE, Gpus
+from stress.system.processes import status_name
 from stress.verdict.hosts import peer_groups
 from stress.verdict.incidents import finding_for
 

@@ -128,7 +128,8 @@ def test_every_type_runs_and_survives_recording(cli, tmp_path):
             if "4" in name[-1]
             else "y = Identity(x)"
         )
-        write_model(folder / f"{kind}.onnx", f"({kind}[3,5] x) => ({kind}[3,5] y) {{ {body} }}")
+        text = f"({kind}[3,5] x) => ({kind}[3,5] y) {{ {body} }}"
+        write_model(folder / f"{kind}.onnx", text, opset=21)
     others = {
         "scalar": "(float x) => (float y) { y = Neg(x) }",
         "empty": "(float[0,3] x) => (float[0,3] y) { y = Neg(x) }",

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from stress.api import Job
 
 # Each command's module has a `main`. They are imported on demand, so that a run starts quickly.
-COMMANDS = {name: name for name in ("inspect", "replay", "compare", "interference")}
+COMMANDS = {name: name for name in ("audit", "inspect", "replay", "compare", "interference")}
 COMMANDS |= {"perf": "compat.perf", "mldev": "compat.mldev"}
 
 

@@ -7,8 +7,10 @@ from stress.cli.console import show
 from stress.cli.execute import Viewer
 from stress.cli.parser import Parser
 from stress.cli.run import add_output_options, run_plan
-from stress.planning.replay import replay_plan
+from stress.planning.audits import BUDGET_S, audit_plan
+from stress.planning.replay import find_bundle, replay_plan
 from stress.schema.errors import InputError
+from stress.schema.facts import Phase
 from stress.schema.report import Bundle
 from stress.storage.formats import read_stored
 from stress.verdict.failures import when
@@ -34,6 +36,8 @@ def main(arguments: Sequence[str], dashboard: Viewer) -> int:
     bundle = read_stored(folder / "failure.json", Bundle)
     plan = replay_plan(bundle, folder, args.model, args.flags)
     failure = bundle.failure
+    if failure.phase == Phase.AUDIT.label:
+        plan, args.no_tui = audit_plan(plan, plan.duration_s or BUDGET_S), True
     show(f"Replaying {failure.kind} in {bundle.model}, seen at {when(failure)} on {failure.time}.")
     try:
         return run_plan(plan, args, dashboard)
@@ -42,16 +46,3 @@ def main(arguments: Sequence[str], dashboard: Viewer) -> int:
         if used and not plan.models[0].custom_ops:
             raise InputError(f"{error} The run that failed used {', '.join(used)}.") from None
         raise
-
-
-def find_bundle(path: Path) -> Path:
-    folder = path.parent if path.is_file() else path
-    if (folder / "failure.json").is_file():
-        return folder.absolute()
-    inside = sorted([*folder.glob("failures/*/failure.json"), *folder.glob("*/failure.json")])
-    if len(inside) == 1:
-        return inside[0].parent.absolute()
-    remedy = (
-        f"Name one, such as {inside[0].parent}." if inside else "Name a folder under failures/."
-    )
-    raise InputError(f"{path}: not a failure bundle. {remedy}")

@@ -30,6 +30,7 @@ examples:
 
 commands (each has its own --help):
   demo           run the sample models; takes the options below
+  audit          hold every node to independent results, on hard inputs too
   inspect        show a model, and the samples that a run would use
   replay         run a saved failure again
   compare        show what changed between two runs

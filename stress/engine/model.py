@@ -1,17 +1,22 @@
 """A model's life cycle: initial, loaded, started, and back."""
 
+import gc
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from stress.engine.auditing import ModelAudit
 from stress.engine.context import Context
 from stress.engine.prepare import prepare
 from stress.engine.records import record_baselines, record_for_hosts, session_info
 from stress.engine.sessions import Sessions
 from stress.runtime.model_file import ModelFiles
-from stress.runtime.settings import settings_for
-from stress.schema.errors import InputError
+from stress.runtime.settings import SessionSettings, settings_for
+from stress.schema.errors import InputError, RuntimeRefusal
 from stress.schema.facts import Phase
 from stress.schema.messages import Doubted, Explained, Failed, Interval, Started
 from stress.schema.plan import Action
@@ -45,7 +50,7 @@ class Model:
         self.first_worker = context.plan.first_worker(index)
         self.statuses = context.statuses[self.first_worker : self.first_worker + self.plan.workers]
         self.cpus = self.plan.pin or ALL_CPUS
-        self.state = "new"
+        self.state, self.is_given_up = "new", False
         self.failures = FailureLog(
             context.folder, self.plan, lambda failure: context.send(Failed(index, failure))
         )
@@ -62,7 +67,8 @@ class Model:
         if self.state != before:
             raise InputError(f"{self.plan.name}: cannot {action} a model that is {self.state}.")
         self.state = "in error"
-        getattr(self, action)()
+        if not self.is_given_up:
+            getattr(self, action)()
         self.state = after
 
     def choose(self) -> None:
@@ -76,9 +82,19 @@ class Model:
             usable = ", ".join(map(str, ALL_CPUS)) if CAN_PIN else "none on this platform"
             raise InputError(f"{self.plan.name}: cannot pin to those CPUs. Usable ones: {usable}.")
         with running_on(self.cpus):
-            self.workload, self.first_calls = prepare(
-                self.context, self.index, settings, self.statuses[0]
-            )
+            choose = partial(prepare, self.context, self.index)
+            try:
+                self.workload, self.first_calls = choose(self.plan, settings, self.statuses[0])
+            except RuntimeRefusal as refusal:
+                if self.plan.optimization == "none":
+                    raise
+                try:
+                    unoptimized = replace(self.plan, optimization="none")
+                    self.workload, _ = choose(unoptimized, settings, self.statuses[0])
+                except InputError:
+                    raise refusal from None
+                self.give_up_or_raise(refusal, settings)
+                return
         settings = settings._replace(layouts=self.workload.layouts)
         files = ModelFiles(Path(self.plan.path), self.workload.info)
         self.sessions = Sessions(
@@ -86,7 +102,7 @@ class Model:
         )
         self.repeated_inputs = RepeatedInputs(self.workload)
         release_freed_memory()
-        if not plan.measures:
+        if not plan.takes_baselines:
             record_for_hosts(plan, self.workload)
 
     @contextmanager
@@ -96,7 +112,27 @@ class Model:
             yield
 
     def load(self) -> None:
-        self.sessions.load()
+        try:
+            self.sessions.load()
+        except RuntimeRefusal as refusal:
+            self.give_up_or_raise(refusal, self.sessions.settings)
+
+    def give_up_or_raise(self, refusal: RuntimeRefusal, settings: SessionSettings) -> None:
+        """A model that fails only when optimized is the runtime's fault, and not bad input."""
+        if not self.new_audit(settings).blames_the_optimizer():
+            raise refusal
+        self.is_given_up = True
+        self.context.send(Interval(self.index, 0, None))
+
+    def new_audit(self, settings: SessionSettings) -> ModelAudit:
+        return ModelAudit(self.context, self.index, self.workload, settings, self.failures)
+
+    def audit(self) -> None:
+        if self.checker:
+            with running_on(self.cpus):
+                self.new_audit(self.sessions.settings).run(self.sessions.load_ms / 1000)
+            gc.collect()
+            release_freed_memory()
 
     def start(self) -> None:
         """Take the baselines. Later starts are held to those of the first."""

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from stress.engine.context import Context
 from stress.engine.randomness import left_false, noisy_outputs, open_throwaway
+from stress.engine.refusals import cause_beyond_inputs
 from stress.engine.throwaway import Tryout, writes_in_place
 from stress.graph.hints import hints_for
 from stress.graph.scaling import with_scaling
@@ -16,11 +17,12 @@ from stress.runtime.ort import runtime_versions
 from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
 from stress.runtime.values import is_plain_tensor
-from stress.samples.choose import Chooser, Sample
+from stress.samples.choose import Chooser, Sample, guesses
+from stress.samples.hard import HardInputs
 from stress.samples.new import NewInputs, make_blueprint
 from stress.samples.overrides import unused_names
 from stress.samples.source import SampleSource
-from stress.schema.errors import InputError
+from stress.schema.errors import InputError, RuntimeRefusal
 from stress.schema.facts import ModelInfo, Origin, Phase, SampleInfo, platform_name, varies
 from stress.schema.messages import Chosen, Described, Trying
 from stress.schema.plan import ModelPlan
@@ -36,9 +38,9 @@ from stress.workload.shapes import shape_classes
 
 
 def prepare(
-    context: Context, index: int, settings: SessionSettings, status: WorkerStatus
+    context: Context, index: int, model: ModelPlan, settings: SessionSettings, status: WorkerStatus
 ) -> tuple[Workload, ThrowawayFaults]:
-    model, plan = context.plan.models[index], context.plan
+    plan = context.plan
     if plan.replay and plan.replay.reference_needs_platform:
         here = platform_name(runtime_versions(), describe_device(model, settings.provider))
         model = model if here == plan.replay.platform else replace(model, references=())
@@ -70,10 +72,14 @@ def prepare(
         samples = chooser.choose()
         references = references_for(source, samples)
     except InputError as error:
+        if isinstance(error, RuntimeRefusal) and tryout.first_rejected is not None:
+            with status.showing(Phase.LOADING):
+                cause = cause_beyond_inputs(model, settings, tryout.first_rejected)
+            error = type(error)(cause) if cause else error
         raise type(error)(f"{model.name}: {error}") from None
     noisy = frozenset[str]()
     is_users = model.references and not (model.saved_inputs or model.saved_tolerance)
-    if content and (is_users or (plan.save_samples and plan.measures)):
+    if content and (is_users or (plan.save_samples and plan.takes_baselines)):
         noisy = noisy_outputs(model, settings, file, samples, status)
     kept = [without(reference, noisy) for reference in references] if is_users else references
     episodes = [
@@ -110,10 +116,12 @@ def prepare(
         noisy,
         dropped_references=sum(map(len, kept)) < sum(map(len, references)),
         layouts={shapes_of(s.inputs): layout_of(s.outputs) for s in samples if bindable},
+        hard_inputs=HardInputs(source, hints, chooser.first_guess or next(guesses())),
+        first_rejected=tryout.first_rejected,
     )
     context.send(Chosen(index, summarize(workload, samples[0].outputs), origins, unused, blueprint))
     faults = ThrowawayFaults(tryout.errors, [])
-    if plan.checks_outputs and plan.measures and not random_outputs:
+    if plan.checks_outputs and plan.takes_baselines and not random_outputs:
         anchors = {
             s.origin: (e.steps[0], s.outputs) for s, e in zip(samples, episodes, strict=True)
         }

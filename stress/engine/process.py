@@ -1,15 +1,13 @@
 """Set an engine's process up: guard it first, then import the heavy libraries."""
 
-import ctypes
 import faulthandler
 import os
 import signal
 import sys
 
 from stress.system import native_stack
+from stress.system.processes import die_with_parent
 from stress.system.suspensions import hold_resume_signal
-
-PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
@@ -17,9 +15,7 @@ def main() -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    if sys.platform == "linux":
-        # Elsewhere the engine ends when its command pipe does, which takes the GIL to notice.
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()  # the end of its command pipe says so too, but takes the GIL to notice
     # Whatever native code prints goes to the log, and cannot garble the events.
     commands, events = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

@@ -104,7 +104,9 @@ def perform(stage: Stage, models: list[Model], context: Context) -> None:
         run_workers(models, context)
         return
     for model in models:
-        if stage.action != "explain":
+        if stage.action == "audit":
+            model.audit()
+        elif stage.action != "explain":
             model.advance(stage.action)
         elif model.failures.first_mismatch:
             context.send(Explained(model.index, gather_evidence(model)))

@@ -7,6 +7,8 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from time import perf_counter_ns as now
 
+from msgspec.structs import replace
+
 from stress.runtime.model_file import ModelFiles
 from stress.runtime.opening import open_or_refuse, throwaway_session
 from stress.runtime.releases import WEIGHTS_BESIDE_MEMORY, require
@@ -85,12 +87,13 @@ class Sessions:
         return unload_ns, now() - started
 
     def second_opinion(self, call: CallId) -> Values | None:
-        """What a plain CPU session makes of a new input; None if it rejects it."""
+        """What an unoptimized CPU session makes of a new input; None if it rejects it."""
+        unoptimized = replace(self.model, optimization="none", cpu_reference=False)
         with self.loading(call.worker) if not self.plain else nullcontext(), self.plain_lock:
             self.plain = (
                 self.plain
                 or throwaway_session(
-                    self.model, self.settings, self.with_fixed_noise, self.files.info.size
+                    unoptimized, self.settings, self.with_fixed_noise, self.files.info.size
                 ).session
             )
         with self.statuses[call.worker].showing(Phase.TRIAGE, call.number, call.step.sample):

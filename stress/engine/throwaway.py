@@ -29,6 +29,7 @@ class Tryout:
     def __init__(self, session: Session, status: WorkerStatus, limit_s: float) -> None:
         self.session, self.status, self.limit_s = session, status, limit_s
         self.calls = 0
+        self.first_rejected: Values | None = None
         self.errors: list[tuple[CallId, str]] = []
         self.first_results: list[tuple[CallId, Origin, Values]] = []
 
@@ -56,6 +57,8 @@ class Tryout:
                 return outputs
         if expired.is_set():
             raise Rejected(f"one inference took over {self.limit_s:g} s, half of --timeout.")
+        if not self.errors and not self.first_results and self.first_rejected is None:
+            self.first_rejected = inputs
         raise Rejected(errors[-1][1].rstrip(".") + ".")
 
     def faults(self, anchors: dict[Origin, tuple[Step, Values]], alike: bool) -> ThrowawayFaults:

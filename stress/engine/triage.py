@@ -11,7 +11,7 @@ from stress.schema.messages import Explained
 from stress.schema.report import ALONE_PHASES
 from stress.system.cpus import running_on
 from stress.system.limits import CAN_PIN
-from stress.system.memory import new_memory_filled_with
+from stress.system.memory import FILLS, new_memory_filled_with
 from stress.tensors.differences import differences
 from stress.tensors.poison import is_unwritten
 from stress.tensors.types import Values
@@ -20,7 +20,6 @@ from stress.workload.failures import CallId
 
 BUDGET_S = 1.0  # for each experiment
 FEWEST_RUNS, USUAL_RUNS, MOST_RUNS = 2, 16, 5000
-FILLS = (0x3C, 0xC1)
 
 
 def first_look(model: Model, failed: CallId, actual: Values) -> None:

@@ -29,6 +29,7 @@ TABLES = {
 UNORDERED_TABLES = {("GatherND", 1), ("ScatterND", 1)}
 RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")
 LENGTHS = {("ReverseSequence", 1), *((op, 4) for op in RECURRENT)}
+TOKEN_COUNTS = {("GroupQueryAttention", 5): 1, ("GroupQueryAttention", 6): 0}
 SIZES = {("Expand", 1), ("Tile", 1), ("ConstantOfShape", 0), ("TopK", 1), ("Loop", 0)}
 SIZES |= {("Range", 1), ("Range", 2), ("Resize", 2), ("Upsample", 1)}
 SIZES |= {("Pad", 1), ("Resize", 3), ("CenterCropPad", 1), ("Slice", 4)}
@@ -51,6 +52,7 @@ class Hints(NamedTuple):
     compared_with: tuple[int, ...]
     vocabulary: tuple[int | str, ...]
     fixed_axes: dict[int, int]  # sizes that a weight settles, by axis
+    tokens_less: int | None = None  # it is the number of tokens, less this
 
 
 def carries_values(node: Node, position: int) -> bool:
@@ -94,6 +96,7 @@ def hints_for(graph: Graph, name: str) -> Hints:
         compared_with=tuple(sorted(set(compared), reverse=True)),
         vocabulary=tuple(dict.fromkeys(words))[:256],
         fixed_axes=fixed_axes(graph, name),
+        tokens_less=next((TOKEN_COUNTS[role] for role in roles & TOKEN_COUNTS.keys()), None),
     )
 
 

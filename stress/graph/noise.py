@@ -11,7 +11,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from stress.tensors.types import Array
+from stress.tensors.differences import digest
+from stress.tensors.types import Array, Values
 
 OFFSET = "modelstress.noise_offset"
 TABLE_SIZE = 16381  # a prime, so that no row of a tensor repeats another
@@ -119,3 +120,7 @@ class Rewriter:
         name = f"modelstress.noise_{next(self.names)}"
         self.nodes.append(helper.make_node(kind, inputs, [name], **attributes))
         return name
+
+
+def with_noise_offset(inputs: Values) -> Values:
+    return inputs | {OFFSET: np.array([int(digest([inputs]), 16) % TABLE_SIZE], np.int64)}

@@ -121,6 +121,8 @@ GROUPS = {
                "expected outputs, in any format that --input takes"),
         Option("--cpu-reference", "", "cpu_reference", switch,
                "expect what the CPU gives (atol 1e-3, rtol 1e-2)"),
+        Option("--no-audit", "", "audit", switch,
+               "do not hold the first answers to independent results"),
         Option("--ref-atol", "X", "ref_atol", parse_number,
                "absolute tolerance against references (default: exact)"),
         Option("--ref-rtol", "X", "ref_rtol", parse_number,

@@ -94,7 +94,10 @@ def failed_model(bundle: Bundle, then: ModelPlan, folder: Path, given: str | Non
             f"--model FILE (sha256 {bundle.model_sha256})."
         )
     failure, inputs, expected = bundle.failure, folder / "inputs.npz", folder / "expected.npz"
-    needed = {inputs: failure.sample is not None, expected: bool(failure.differences)}
+    needed = {
+        inputs: failure.sample is not None,
+        expected: bool(failure.differences) and not failure.diagnosis,
+    }
     if missing := [file for file, is_needed in needed.items() if is_needed and not file.is_file()]:
         raise InputError(f"{missing[0]}: missing from the bundle. Copy the whole folder again.")
     # In rotation, the calls that came before it then come before it again.
@@ -106,6 +109,7 @@ def failed_model(bundle: Bundle, then: ModelPlan, folder: Path, given: str | Non
         if expected.is_file() and holds_here(bundle)
         else (),
         saved_inputs=failure.kind != "nonfinite",
+        twin=not failure.diagnosis,
     )
     if not bundle.is_its_own:
         pin = then.pin if CAN_PIN and set(then.pin) <= set(allowed_cpus()) else ()
@@ -147,6 +151,7 @@ def harmless(then: ModelPlan, path: str) -> ModelPlan:
     return ModelPlan(
         then.name,
         path,
+        audit=False,
         provider_options=kept(then.provider_options),
         session_config=kept(then.session_config),
         workers=min(MOST_WORKERS, then.workers),
@@ -192,3 +197,16 @@ def holds_here(bundle: Bundle) -> bool:
         "unset-memory",
     )
     return bundle.failure.kind == "mismatch" and trusted and same_cpu
+
+
+def find_bundle(path: Path) -> Path:
+    folder = path.parent if path.is_file() else path
+    if (folder / "failure.json").is_file():
+        return folder.absolute()
+    inside = sorted([*folder.glob("failures/*/failure.json"), *folder.glob("*/failure.json")])
+    if len(inside) == 1:
+        return inside[0].parent.absolute()
+    remedy = (
+        f"Name one, such as {inside[0].parent}." if inside else "Name a folder under failures/."
+    )
+    raise InputError(f"{path}: not a failure bundle. {remedy}")

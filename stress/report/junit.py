@@ -75,6 +75,11 @@ def case(
 def not_checked(report: Report, model: ModelReport, kind: str) -> str | None:
     """Why a check did not take place. A check that did not must not show as passed."""
     wanted = words.plan_of(report, model.name)
+    is_audited = model.audit and model.audit.against_plain
+    if kind == "incorrect" or (
+        report.plan.audit_s and kind in ("mismatch", "error", "crash", "hang")
+    ):
+        return None if is_audited else "no node was audited"
     if not model.inferences:
         return "nothing was measured"
     shared = any(

@@ -28,6 +28,12 @@ def summary(report: Report) -> Iterator[RenderableType]:
         if model := described.get(wanted.name):
             yield text(f"\n{model.name}", "bold")
             yield labelled(words.details(report, model), indent=2)
+    if not report.plan.audit_s:
+        yield from figures_and_limits(report)
+    yield from verdict(replace(report, notes=tuple(n for n in report.notes if n[0] != "*")))
+
+
+def figures_and_limits(report: Report) -> Iterator[RenderableType]:
     yield ""
     rows = report.models if not report.hosts or len(report.models) <= MOST_ROWS else ()
     yield table(
@@ -41,7 +47,6 @@ def summary(report: Report) -> Iterator[RenderableType]:
         yield requirements(report)
     if report.plan.save_samples and report.verdict == "fail":
         yield text("\nThe saved samples come from a run that failed: do not trust them.", "yellow")
-    yield from verdict(replace(report, notes=tuple(n for n in report.notes if n[0] != "*")))
 
 
 def verdict(report: Report) -> Iterator[RenderableType]:
@@ -119,9 +124,17 @@ def finding_lines(report: Report, finding: Finding) -> Iterator[RenderableType]:
         yield line.plain if label == "replay" else line
 
 
+def audit_progress(snapshot: Snapshot) -> str:
+    inputs = sum(model.audit.inputs for model in snapshot.report.models if model.audit)
+    found = counted(len(snapshot.report.findings), "finding")
+    return f"{snapshot.activity}: {counted(inputs, 'input')}, {found}"
+
+
 def progress_line(snapshot: Snapshot) -> str:
     report = snapshot.report
     parts = [f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {show_clock(report.seconds)}"]
+    if report.plan.audit_s:
+        return f"{parts[0]} {snapshot.progress:.0%} {audit_progress(snapshot)}"
     parts[0] += f" {words.verdict_so_far(snapshot)}"
     if snapshot.progress is not None:
         parts[0] += f" {snapshot.progress:.0%}"

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from stress.runtime.installed import provider_title
+from stress.schema.audits import AuditInfo, Diagnosis
 from stress.schema.facts import Fill, TensorSpec
 from stress.schema.histogram import Latency
 from stress.schema.plan import ModelPlan, Plan, Tolerance
@@ -77,8 +78,17 @@ def heading(finding: Finding) -> str:
 def explanation(report: Report, finding: Finding) -> list[tuple[str, str]]:
     lines = [("evidence", finding.evidence), ("next", finding.next_step)]
     if failure := finding.failure:
+        lines += [("nodes", node_lines(failure.diagnosis) if failure.diagnosis else "")]
         lines += [("log", "\n".join(failure.log)), ("stack", failure.stack)]
     return [(label, text) for label, text in (*lines, ("replay", replay(report, finding))) if text]
+
+
+def node_lines(diagnosis: Diagnosis) -> str:
+    return "\n".join(
+        f"{', '.join(node.outputs)} = {node.op_type}({', '.join(node.inputs)})"
+        for node in diagnosis.nodes
+        if node.at_fault
+    )
 
 
 def replay(report: Report, finding: Finding) -> str:
@@ -183,6 +193,20 @@ def checking(plan: Plan, wanted: ModelPlan, model: ModelReport) -> str:
     return text
 
 
+def audit(info: AuditInfo) -> str:
+    if not info.against_plain:
+        return f"none: {info.skipped or 'no independent result exists for its operators'}"
+    hard = f" ({info.hard_inputs} hard)" if info.hard_inputs else ""
+    locally = {0: "end to end", info.against_plain: "step by step"}.get(
+        info.locally, f"{info.locally:,} step by step"
+    )
+    return (
+        f"{info.against_plain:,} of {counted(info.nodes, 'node')} against an unoptimized CPU "
+        f"({locally}) and {info.against_reference:,} against onnx.reference, on "
+        f"{counted(info.inputs, 'input')}{hard}"
+    )
+
+
 def provider(model: ModelReport) -> str:
     if not (session := model.session):
         return ""
@@ -211,7 +235,8 @@ def details(report: Report, model: ModelReport) -> list[tuple[str, str]]:
         ("provider", provider(model)),
         ("device", str(model.device or "")),
         ("inputs", "\n".join(inputs(model))),
-        ("checks", checking(report.plan, wanted, model)),
+        ("checks", checking(report.plan, wanted, model) * (not report.plan.audit_s)),
+        ("audit", audit(model.audit) if model.audit else ""),
     ]
     if pacing := model.pacing:
         text = f"service p50 {show_ms(pacing.service_ms.p50)}, p99 {show_ms(pacing.service_ms.p99)}"

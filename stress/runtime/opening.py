@@ -8,7 +8,7 @@ from stress.runtime.ort import error_text, ort
 from stress.runtime.providers import CPU, without_graph_capture
 from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
-from stress.schema.errors import InputError, ProviderRefused
+from stress.schema.errors import InputError, ProviderRefused, RuntimeRefusal
 from stress.schema.plan import ModelPlan
 from stress.schema.units import GB
 
@@ -32,7 +32,7 @@ def open_or_refuse(
         remedy = "Use a later --runtime, or copy the model and its weights into one folder."
     elif settings.shared_arena and "alloc" in cause.lower():
         remedy = "Raise --shmsize."
-    raise (ProviderRefused if settings.on_device else InputError)(
+    raise (ProviderRefused if settings.on_device else RuntimeRefusal)(
         f"{model.path}: ONNX Runtime {ort.__version__} cannot load it: "
         f"{cause.rstrip('.')}. {remedy}"
     )

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from stress.graph.graph import Graph
-from stress.graph.noise import OFFSET, TABLE_SIZE
+from stress.graph.noise import OFFSET, with_noise_offset
 from stress.runtime import releases
 from stress.runtime.device_memory import DeviceMemory, memory_place
 from stress.runtime.ort import ort
@@ -29,7 +29,7 @@ from stress.runtime.values import (
 from stress.schema.errors import InputError, ProviderRefused
 from stress.schema.facts import TensorSpec
 from stress.schema.plan import ModelPlan
-from stress.tensors.differences import digest, size_of
+from stress.tensors.differences import size_of
 from stress.tensors.poison import filled_like
 from stress.tensors.types import ELEMENT_TYPES, Value, Values, copied, shapes_of
 
@@ -113,8 +113,8 @@ class Session:
         """
         if self.settings.graph_capture:
             return lambda: list(self.run(inputs).values())
-        if self.has_fixed_noise:
-            inputs = inputs | {OFFSET: np.array([int(digest([inputs]), 16) % TABLE_SIZE], np.int64)}
+        if self.has_fixed_noise and OFFSET not in inputs:
+            inputs = with_noise_offset(inputs)
         returns_copies = self.device or releases.RELEASE < releases.SHARES_OUTPUTS
         call: Callable[[], list[Value]]
         if self.returns_foreign_types:

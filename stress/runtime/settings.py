@@ -32,6 +32,7 @@ class SessionSettings(NamedTuple):
     throwaway: bool = False
     reuses_memory: bool = True
     graph_capture: str | None = None  # the setting that turns it on
+    saves_to: str = ""  # a file for the graph that the runtime really runs
     # These are for devices.
     counts_nodes: bool = False
     compiling: Callable[[], AbstractContextManager[object]] = nullcontext  # a shape's first call
@@ -78,6 +79,7 @@ def session_options(model: ModelPlan, settings: SessionSettings, from_memory: bo
     options.log_severity_level = max(0, LOG_WARNINGS - max(0, settings.verbose - 1))
     if settings.throwaway:
         options.log_severity_level = LOG_NOTHING
+    options.optimized_model_filepath = settings.saves_to
     config = {}
     if not settings.spin:
         config["session.intra_op.allow_spinning"] = "0"

@@ -13,7 +13,7 @@ from stress.samples.overrides import Specs
 from stress.samples.recipes import FLOAT_RANGES, INTEGER_GUESSES, Guess, RecipeBuilder
 from stress.samples.shapes import READINGS, REALISTIC, TINY, Sizing
 from stress.samples.source import SampleSource
-from stress.schema.errors import InputError, RejectedInput
+from stress.schema.errors import InputError, RejectedInput, RuntimeRefusal
 from stress.schema.facts import Origin, Recipe, varies
 from stress.schema.plan import Tolerance
 from stress.schema.units import MB, show_shape
@@ -198,7 +198,9 @@ class Chooser:
                 f"({sketch(recipe)}): {error} Correct that file, or add the inputs that it lacks."
             )
         if not recipe:
-            return InputError(f"it takes no input, and fails on the CPU: {error} Check the model.")
+            return RuntimeRefusal(
+                f"it takes no input, and fails on the CPU: {error} Check the model."
+            )
         dynamic = [
             spec.name
             for spec in self.source.variants[0]
@@ -208,7 +210,7 @@ class Chooser:
         name = (integers or [recipe[0].name])[0]
         flags = [f"--shape {name}=AxB" for name in dynamic[:3]]
         flags += [f"--range {name}=LOW:HIGH", f"--constant {name}=VALUE"]
-        return InputError(
+        return RuntimeRefusal(
             f"found no valid input. With {sketch(recipe)}, the runtime said: {error} "
             f"Set {', '.join(flags)} or --input FILE."
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 from stress.graph.hints import Hints
 from stress.samples.overrides import Specs
-from stress.samples.shapes import Sizing, cached_tokens, choose_shapes, is_length
+from stress.samples.shapes import Sizing, cached_tokens, choose_shapes, is_length, tokens
 from stress.schema.errors import InputError
 from stress.schema.facts import Fill, Recipe, TensorSpec
 from stress.schema.plan import ModelPlan, Shape
@@ -84,6 +84,10 @@ class RecipeBuilder:
     def integers(self, spec: TensorSpec) -> Fill:
         name, shape, hints = spec.name, self.shapes[spec.name], self.hints[spec.name]
         guess, label = self.guess.integers, name.lower()
+        if hints.tokens_less is not None and len(shape) < 2:  # a prompt, with no padding
+            return constant(
+                name, shape, tokens(self.specs, self.shapes) - hints.tokens_less, "tokens"
+            )
         if hints.is_target_shape and len(shape) == 1 and shape[0]:
             values = (1,) * (shape[0] - 1) + (-1 if guess % 2 == 0 else 1,)
             return Fill(name, shape, "constant", values=values, reason="target shape")

@@ -11,11 +11,15 @@ class InputError(Exception):
     """A run cannot start. The message names the file or option, the cause and the remedy."""
 
 
-class RejectedInput(InputError):
+class RuntimeRefusal(InputError):
+    """The runtime does not load a model, or takes no input for it."""
+
+
+class RejectedInput(RuntimeRefusal):
     """A user's input file was read, and the model returns an error for it."""
 
 
-class ProviderRefused(InputError):
+class ProviderRefused(RuntimeRefusal):
     """A provider did not load, and the runtime may have only logged why."""
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stress.schema.audits import Diagnosis
 from stress.schema.plan import Scaling, Shape
 
 Dim = int | str | None  # fixed, dynamic with a name, or dynamic without one
@@ -16,7 +17,7 @@ FIRST_NEW, BATCH_PLACES = 10**9, 1000
 # A session that changes its answer within this many calls is taken to be right afterwards.
 EARLY_CALLS = 48
 ROUNDINGS_BETWEEN_BUILDS = 3  # of one model for one device, which may use reduced precision
-FailureKind = Literal["mismatch", "reference", "nonfinite", "error", "crash", "hang"]
+FailureKind = Literal["mismatch", "reference", "incorrect", "nonfinite", "error", "crash", "hang"]
 
 
 class Phase(IntEnum):
@@ -29,6 +30,7 @@ class Phase(IntEnum):
     TRIAGE = 7
     CLEAN_UP = 8
     EXTRA_INFERENCE = 9  # unmeasured, to see whether a trend goes on
+    AUDIT = 10
 
     @property
     def label(self) -> str:
@@ -168,6 +170,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     log: tuple[str, ...] = ()
     bundle: str | None = None  # relative to the run folder
     invalid: bool = False  # a plain CPU session does the same with this new input
+    diagnosis: Diagnosis | None = None  # from an audit
 
 
 class Repeats(Struct, frozen=True):

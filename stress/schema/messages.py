@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stress.schema.audits import AuditInfo
 from stress.schema.facts import Evidence, Failure, ModelInfo, Origin, SampleInfo, SessionInfo
 from stress.schema.histogram import Histogram
 from stress.schema.plan import Plan, Stage
@@ -120,6 +121,13 @@ class Explained(Message, frozen=True):
     evidence: Evidence
 
 
+class Audited(Message, frozen=True):
+    """So far."""
+
+    model: int
+    info: AuditInfo
+
+
 class Doubted(Message, frozen=True):
     """A check was too weak for its result to count."""
 
@@ -144,5 +152,7 @@ class Done(Message, frozen=True):
     pass
 
 
-ModelEvent = Described | Trying | Chosen | Started | Interval | Failed | Explained | Doubted
+ModelEvent = (
+    Described | Trying | Chosen | Started | Interval | Failed | Explained | Audited | Doubted
+)
 Event = Hello | ModelEvent | Refused | Ready | Done

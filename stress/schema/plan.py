@@ -11,7 +11,7 @@ from stress.schema.errors import InputError
 from stress.schema.units import MB
 
 Shape = tuple[int, ...]
-Action = Literal["choose", "load", "start", "run", "explain", "stop", "unload"]
+Action = Literal["choose", "load", "start", "audit", "run", "explain", "stop", "unload"]
 EVERY_TENSOR = "*"
 MAX_WORKERS = 4096
 
@@ -76,6 +76,7 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
     ref_rtol: float | None = None
     tolerance_percent: float | None = None
     cpu_reference: bool = False
+    audit: bool = True
     requirements: tuple[Requirement, ...] = ()
     allow: tuple[str, ...] = ()  # kinds of finding that only warn
     # For a replay or a cluster's host, whose files an earlier run saved: the tolerance that its
@@ -214,6 +215,7 @@ class Plan(Struct, frozen=True):
     save_samples: str | None = None
     remainder_on_first: bool = False  # as dpdk-test-mldev splits a count
     replay: Replay | None = None
+    audit_s: float | None = None  # the budget of a deep audit, which has no soak
     script: tuple[Stage, ...] | None = None  # replaces the stages that the schedule implies
 
     def __post_init__(self) -> None:
@@ -302,11 +304,17 @@ class Plan(Struct, frozen=True):
         return sum(earlier.workers for earlier in self.models[:model])
 
     def choosing_only(self) -> "Plan":
-        return replace(self, script=one_by_one(("choose",), tuple(range(len(self.models)))))
+        return replace(
+            self, audit_s=None, script=one_by_one(("choose",), tuple(range(len(self.models))))
+        )
 
     @property
     def measures(self) -> bool:
         return any(stage.action == "run" for stage in self.stages())
+
+    @property
+    def takes_baselines(self) -> bool:
+        return bool(self.audit_s) or self.measures
 
     def stages(self) -> tuple[Stage, ...]:
         if self.script is not None:
@@ -314,9 +322,12 @@ class Plan(Struct, frozen=True):
         everyone = tuple(range(len(self.models)))
         # Every model's files are checked before any stress begins.
         stages = one_by_one(("choose",), everyone)
-        for group in [(m,) for m in everyone] if self.schedule == "ordered" else [everyone]:
+        in_turn = self.schedule == "ordered" or self.audit_s
+        for group in [(m,) for m in everyone] if in_turn else [everyone]:
             stages += one_by_one(("load", "start"), group)
-            stages += (Stage("run", group),)
+            audited = tuple(m for m in group if self.models[m].audit and self.checks_outputs)
+            stages += one_by_one(("audit",), audited)
+            stages += () if self.audit_s else (Stage("run", group),)
             stages += one_by_one(("explain",), group) + one_by_one(("stop", "unload"), group)
         return stages
 

@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stress.schema.audits import AuditInfo
 from stress.schema.facts import Device, Failure, ModelInfo, SampleInfo, SessionInfo
 from stress.schema.histogram import Histogram, Latency
 from stress.schema.plan import ModelPlan, Plan
@@ -14,6 +15,7 @@ Verdict = Literal["pass", "fail", "error", "interrupted"]
 Kind = Literal[
     "mismatch",
     "reference",
+    "incorrect",
     "nonfinite",
     "error",
     "crash",
@@ -36,15 +38,19 @@ Cause = Literal[
     "overwrite",
     "threads",
     "unset-memory",
+    "optimization",
+    "kernel",
+    "provider",
     "unknown",
 ]
 # These were shown on a quiet machine.
 OWN_CAUSES = ("first-run", "nondeterministic", "core", "history", "threads", "unset-memory")
-ALONE_PHASES = ("choosing samples", "first inference", "baseline")
+ALONE_PHASES = ("choosing samples", "first inference", "baseline", "audit")
 State = Literal[
     "waiting",
     "loading",
     "baseline",
+    "audit",
     "running",
     "paused",
     "triage",
@@ -76,6 +82,7 @@ class Finding(Struct, frozen=True):
     provisional: bool = False  # in a live run: it would fail if the run ended now, but may recover
     unjudged: bool = False  # something that was asked could not be judged, which rules out a pass
     allowed: bool = False  # it is a warning because of --allow
+    op_types: tuple[str, ...] = ()  # of the nodes that an audit found at fault
 
 
 class Point(Struct, frozen=True):
@@ -171,6 +178,7 @@ class ModelReport(Struct, frozen=True):
     shapes: tuple[ShapeReport, ...] = ()
     runtime_version: str | None = None
     versions: dict[str, str] = {}  # in the environment that it ran in
+    audit: AuditInfo | None = None
 
     @property
     def label(self) -> str:

@@ -19,6 +19,7 @@ import msgspec
 from stress.runtime.environments import Interpreter
 from stress.runtime.installed import without_source_places
 from stress.schema.messages import Command, Event, Ready, Refused
+from stress.system.processes import status_name
 
 LOG_LINES = 2000  # enough for a stack dump of every thread
 LINE_BYTES = 2000
@@ -26,19 +27,6 @@ DYING_S = 2.0
 FATAL_SIGNALS = {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS"}
 FATAL_SIGNALS |= {"Illegal instruction": "SIGILL", "Floating point exception": "SIGFPE"}
 FATAL_SIGNALS |= {"Floating-point exception": "SIGFPE"}
-WINDOWS_STATUSES = {
-    0xC0000005: "an access violation",
-    0xC0000017: "lack of memory",
-    0xC000001D: "an illegal instruction",
-    0xC0000094: "an integer division by zero",
-    0xC0000095: "an integer overflow",
-    0xC00000FD: "a stack overflow",
-    0xC0000135: "a missing DLL",
-    0xC0000139: "a missing DLL entry point",
-    0xC0000374: "heap corruption",
-    0xC0000409: "an abort or a stack buffer overrun",
-    0xE06D7363: "an uncaught C++ exception",
-}
 ENGINE_SCRIPT = Path(__file__).resolve().parents[1] / "engine" / "start.py"
 # The runtime's own lines come first, and then those of its Python part.
 LOADER_ERRORS = (r"\[E:onnxruntime.*Failed to load", r"Failed to (load|create)|^EP Error")
@@ -61,7 +49,7 @@ class EngineProcess:
         self.kill_at: float | None = None
         self.fatal_signal: str | None = None
         self.process = subprocess.Popen(
-            [*python.command, "-u", ENGINE_SCRIPT, *python.import_paths],
+            [*python.command, "-u", ENGINE_SCRIPT, "stress.engine.process", *python.import_paths],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -133,9 +121,3 @@ class EngineProcess:
             self.process.wait(2)
         with suppress(OSError):
             self.process.stdin.close()
-
-
-def status_name(status: int) -> str:
-    if status in WINDOWS_STATUSES:
-        return f"status {status:#X} ({WINDOWS_STATUSES[status]})".replace("0X", "0x")
-    return next((each.name for each in signal.Signals if each == -status), f"status {status}")

@@ -6,6 +6,11 @@ from stress.schema.report import ModelReport
 
 def progress(plan: Plan, models: tuple[ModelReport, ...]) -> tuple[float | None, float | None]:
     """The share of the run that is done, and the seconds left."""
+    if plan.audit_s:
+        each_s = plan.audit_s / len(models)
+        spent = (each_s if m.state == "done" else m.audit.seconds if m.audit else 0 for m in models)
+        done = min(1.0, sum(min(each_s, seconds) for seconds in spent) / plan.audit_s)
+        return done, plan.audit_s * (1 - done)
     if not plan.bounded:
         return None, None
     shares, lefts = [], []

@@ -20,7 +20,12 @@ MOST_ANCHORS, ANCHORS_LIMIT = 16, 32 * MB
 def rebuild_inputs(bundle: Path, plan: Plan, info: ModelInfo, saved: SavedFailure) -> None:
     sample, anchors = saved.failure.sample, saved.anchors
     others = [origin for number, origin in enumerate(anchors) if number != sample][:MOST_ANCHORS]
-    if sample is None or saved.failure.kind == "reference" or saved.failure.invalid:
+    if (
+        sample is None
+        or saved.failure.kind == "reference"
+        or saved.failure.invalid
+        or saved.failure.diagnosis
+    ):
         others = []
     lacks_own = not (bundle / "inputs.npz").exists()
     if not lacks_own and (not others or (bundle / "before/0000.npz").exists()):

@@ -2,7 +2,9 @@
 
 import threading
 
-from stress.schema.report import SCHEMA, Bundle, Report, Snapshot
+from stress.report.bug_report import bug_report
+from stress.schema.facts import Failure
+from stress.schema.report import SCHEMA, Bundle, Finding, Report, Snapshot
 from stress.storage.bundles import write_bundle
 from stress.storage.folder import RunFolder
 from stress.supervisor.clock import Clock
@@ -55,8 +57,10 @@ class Recorder:
             from stress.supervisor.rebuilding import rebuild_inputs  # it needs numpy
 
             rebuild_inputs(self.folder.path / str(failure.bundle), report.plan, model.info, saved)
-        mismatches = (f for f in report.findings if (f.kind, f.model) == ("mismatch", model.name))
-        finding = next(mismatches, None) if failure.kind == "mismatch" else None
+        finding = next((f for f in report.findings if explains(f, model.name, failure)), None)
+        if finding and failure.diagnosis and failure.diagnosis.has_minimal_model:
+            text = bug_report(finding, model, report.environment)
+            self.folder.write(f"{failure.bundle}/issue.md", text.encode())
         bundle = Bundle(
             SCHEMA,
             model.name,
@@ -77,3 +81,12 @@ class Recorder:
             bundle,
             {each.name: each.info for each in report.models} | {model.name: model.info},
         )
+
+
+def explains(finding: Finding, model: str, failure: Failure) -> bool:
+    """A model's mismatches share one finding, but an audit's failures have one each."""
+    if finding.model != model or not finding.failure:
+        return False
+    if failure.diagnosis or finding.failure.diagnosis:
+        return finding.failure == failure
+    return finding.kind == failure.kind == "mismatch"

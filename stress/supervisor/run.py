@@ -20,9 +20,11 @@ from stress.system.memory import forget_peak
 from stress.system.sensors import describe_machine
 
 # The stages that still run after a signal, and until how many seconds after it.
-GRACE_S: dict[Action, float] = {"run": 3, "explain": 7, "stop": 7, "unload": 7}
+GRACE_S: dict[Action, float] = {"audit": 3, "run": 3, "explain": 7, "stop": 7, "unload": 7}
 WINDING_DOWN = ("explain", "stop", "unload")
 EXIT_S = 5.0
+# Between these stages: what we used to choose samples or to audit is not a model's memory.
+OWN_PEAK_ENDS = (("choose", "load"), ("unload", "load"), ("audit", "run"))
 
 
 class Supervisor:
@@ -79,11 +81,13 @@ class Supervisor:
         for number, stage in enumerate(stages):
             self.react(stage.action)
             skipped = self.engines.halted and stage.action not in WINDING_DOWN
-            if stage.action == "load" and stages[number - 1].action in ("choose", "unload"):
-                for engine in self.engines.alive:  # what we used to choose samples is not a model's
+            if (stages[number - 1].action, stage.action) in OWN_PEAK_ENDS:
+                for engine in self.engines.alive:
                     forget_peak(engine.process.pid)
             if not skipped and (models := self.models_for(stage)):
                 self.perform(Stage(stage.action, models))
+            if stage.action == "audit" and self.signals:
+                self.monitor.tell(CutShort())
             if stage.action == "run" and (skipped or (self.signals and self.plan.bounded)):
                 self.monitor.tell(CutShort())
             if number == last_choice:

@@ -39,6 +39,7 @@ DOING = {
     "choose": "choosing samples for",
     "load": "loading",
     "start": "taking baselines of",
+    "audit": "auditing",
     "explain": "explaining the mismatch in",
     "stop": "stopping",
     "unload": "unloading",
@@ -184,6 +185,8 @@ class RunState:
     def _end(self, stage: Stage, memory: dict[int, int]) -> None:
         for index in stage.models:
             self._totals[index].end(memory.get(self._plan.engine_of(index), 0))
+            if stage.action == "audit" and self._plan.audit_s:
+                self._totals[index].was_only_audited = True
         self._close_trends()
         if stage.action == "run" and self._plan.script:
             pairs = zip(self._stage_start, map(self._model, stage.models), strict=True)

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from stress.schema.audits import AuditInfo
 from stress.schema.facts import Evidence, Failure, ModelInfo, Origin, Phase, SampleInfo, SessionInfo
 from stress.schema.histogram import Histogram, merged
 from stress.schema.messages import (
+    Audited,
     Chosen,
     Described,
     Doubted,
@@ -41,6 +43,7 @@ STATE_DURING: dict[Action, State] = {
     "choose": "loading",
     "load": "loading",
     "start": "baseline",
+    "audit": "audit",
     "explain": "triage",
 }
 WORKER_STATES: tuple[WorkerState, ...] = ("running", "paused", "gave up", "done")  # first one wins
@@ -79,12 +82,13 @@ class ModelTotals:
         self.plan = plan
         self.action: Action | None = None  # of the stage that it is in
         self.fate: State | None = None  # "hung" or "crashed"
-        self.engine_gone = self.baselines_tried = False
+        self.engine_gone = self.baselines_tried = self.was_only_audited = False
         self.versions: dict[str, str] = {}
         self.info: ModelInfo | None = None
         self.samples: SampleInfo | None = None
         self.session: SessionInfo | None = None
         self.evidence: Evidence | None = None
+        self.audit: AuditInfo | None = None
         self.origins: tuple[Origin, ...] = ()
         self.trying: Origin | None = None
         self.unused_names: dict[str, str] = {}
@@ -113,15 +117,17 @@ class ModelTotals:
             return self.fate
         states = {worker.state for worker in self.workers}
         state: State = next((state for state in WORKER_STATES if state in states), "waiting")
-        if self.baselines_tried and self.errors and not self.session:
+        if self.baselines_tried and (self.errors or self.failures) and not self.session:
             state = "gave up"
+        elif self.was_only_audited:
+            state = "done"
         if self.engine_gone:
             return state if state in ("done", "gave up") else "stopped"
         return STATE_DURING.get(self.action, state) if self.action else state
 
     def begin(self, action: Action) -> None:
         self.action = action
-        # Triage opens sessions of its own, which are not the model's memory.
+        # Triage and the audit open sessions of its own, which are not the model's memory.
         self.is_loaded = action in ("load", "start", "run")
 
     def end(self, memory: int) -> None:
@@ -165,6 +171,8 @@ class ModelTotals:
                 self.take_failure(event.failure, t)
             case Explained():
                 self.evidence = event.evidence
+            case Audited():
+                self.audit = event.info
             case Doubted():
                 self.doubts[event.reason] = event.remedy
 
@@ -269,6 +277,7 @@ class ModelTotals:
             workers=workers,
             runtime_version=self.versions.get("onnxruntime"),
             versions=self.versions,
+            audit=self.audit,
             info=self.info,
             samples=self.samples,
             session=self.session,

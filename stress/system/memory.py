@@ -9,6 +9,7 @@ from stress.system.cpus import libc
 from stress.system.limits import cgroup_values
 
 M_PERTURB = -6
+FILLS = (0x3C, 0xC1)  # as floats, small and large
 
 
 def available_memory() -> int:

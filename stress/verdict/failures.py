@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stress.schema.facts import Evidence, Failure
 from stress.schema.report import Finding, ModelReport
 from stress.schema.units import counted
+from stress.verdict.audits import audit_finding
 from stress.verdict.causes import explain, passing_tolerance
 from stress.verdict.standing import not_judged
 
@@ -25,7 +26,8 @@ def call_findings(model: ModelReport, calls: FailedCalls) -> Iterator[Finding]:
     invalid = {f.kind: (t, f) for t, f in reversed(calls.kept) if f.invalid}
     for t, failure in invalid.values():
         yield invalid_inputs(model.name, failure, calls.invalid.get(failure.kind) or 1, t)
-    failed = [(t, failure) for t, failure in calls.kept if not failure.invalid]
+    yield from (audit_finding(model.name, f, t) for t, f in calls.kept if f.diagnosis)
+    failed = [(t, f) for t, f in calls.kept if not (f.invalid or f.diagnosis)]
     for kind in ("mismatch", "reference", "nonfinite"):
         if kept := [(t, failure) for t, failure in failed if failure.kind == kind]:
             failures, count = [failure for _, failure in kept], calls.counts.get(kind, 0)

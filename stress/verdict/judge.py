@@ -49,10 +49,11 @@ def judge(seen: Observations) -> Report:
     if ending.over and not ending.refusal:
         findings += filter(None, [limits.little_overlap(plan, models, t)])
         findings += limits.weak_replay(plan, models[0])
+        findings += filter(None, (limits.empty_audit(model) for model in models if plan.audit_s))
         notes.append(limits.unread_gpu_memory(models, seen.read_gpu_memory))
         notes.append(limits.harness_note(plan, models, seen.has_gil))
     report = make_report(seen.heading, t, models, findings, ending)
-    if report.verdict == "pass" and not plan.replay:
+    if report.verdict == "pass" and not (plan.replay or plan.audit_s):
         notes += limits.too_short(models), limits.coarse(models, plan)
     if ending.refusal and report.verdict == "fail":
         notes.append(f"The run could not go on: {ending.refusal}")

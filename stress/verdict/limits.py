@@ -25,6 +25,14 @@ def weak_baseline(model: ModelReport) -> Finding | None:
     )
 
 
+def empty_audit(model: ModelReport) -> Finding | None:
+    if not model.audit or model.audit.against_plain:
+        return None
+    reason = model.audit.skipped or "no independent result exists for its operators"
+    remedy = "Audit the .onnx file, or give a run a --reference."
+    return not_judged(model.name, f"no node could be audited: {reason}", remedy)
+
+
 def little_overlap(plan: Plan, models: Sequence[ModelReport], time_s: float) -> Finding | None:
     longest = max(model.seconds for model in models)
     early = [
@@ -53,7 +61,7 @@ def weak_replay(plan: Plan, model: ModelReport) -> Iterator[Finding]:
         message = f"it failed on {then.platform}, and this replay ran on {now}"
         advice = "To run it as it was, give --runtime, on the same kind of device."
         yield Finding("weak-check", "warn", model.name, message, next_step=advice)
-    if model.state != "done":
+    if model.state != "done" or plan.audit_s:
         return
     if (reached := max(worker.inferences for worker in model.workers)) < then.inference:
         reason = f"the replay ended at inference {reached:,}; the failure was at {then.inference:,}"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from stress.schema.audits import AuditInfo
 from stress.schema.plan import ModelPlan, Plan
 from stress.schema.report import SCHEMA, Environment, Finding, ModelReport, Report, Verdict
 from stress.schema.units import counted
@@ -76,7 +77,7 @@ def decide(
         return Outcome("interrupted", 137, "the run had not ended when this was written")
     # A plan that only chooses samples has no folder, and its verdict is only an exit code.
     measures = plan.measures
-    idle = [m.label for m in models if not (m.inferences if measures else m.samples)]
+    idle = [m.label for m in models if not did_its_work(plan, m)]
     if ending.signal and (idle or ending.cut_short):
         name = signal.Signals(ending.signal).name
         return Outcome(
@@ -95,7 +96,14 @@ def decide(
     if unjudged := next((finding for finding in findings if finding.unjudged), None):
         where = f"{unjudged.model}: " if unjudged.model else ""
         return Outcome("error", 2, f"{where}{unjudged.message}. {unjudged.next_step}")
-    return Outcome("pass", 0, what_was_checked(plan, models) + what_was_let_through(findings))
+    checked = what_was_audited(models) if plan.audit_s else what_was_checked(plan, models)
+    return Outcome("pass", 0, checked + what_was_let_through(findings))
+
+
+def did_its_work(plan: Plan, model: ModelReport) -> bool:
+    if plan.audit_s:
+        return model.state == "done" and bool(model.audit)
+    return bool(model.inferences if plan.measures else model.samples)
 
 
 def ran_to_the_end(plan: Plan, model: ModelReport, ending: Ending) -> bool:
@@ -146,7 +154,28 @@ def what_was_checked(plan: Plan, models: Sequence[ModelReport]) -> str:
         text += "; on a device, one session's outputs were held to another's only within rounding"
     if noisy := dict.fromkeys(m.name for m in models if m.session and m.session.fixed_noise):
         text += f"; fixed noise stood in for the random operators of {', '.join(noisy)}"
-    return text
+    return text + (audit_clause(plan, models) if plan.checks_outputs else "")
+
+
+def audit_clause(plan: Plan, models: Sequence[ModelReport]) -> str:
+    audits = {model.name: model.audit or AuditInfo() for model in models}
+    left_out = [name for name, audit in audits.items() if not audit.against_plain]
+    if len(left_out) == len(audits):
+        return "; first answers not audited"
+    text = f"; first answers audited{in_part(audits.values())}"
+    return text + (f", but not those of {', '.join(left_out[:8])}" if left_out else "")
+
+
+def in_part(audits: Iterable[AuditInfo]) -> str:
+    done = [audit for audit in audits if audit.against_plain]
+    covered, nodes = sum(audit.against_plain for audit in done), sum(audit.nodes for audit in done)
+    return f" in {covered:,} of {nodes:,} nodes" if covered < nodes else ""
+
+
+def what_was_audited(models: Sequence[ModelReport]) -> str:
+    audits = [model.audit for model in models if model.audit]
+    inputs, hard = sum(audit.inputs for audit in audits), sum(audit.hard_inputs for audit in audits)
+    return f"no fault{in_part(audits)} on {counted(inputs, 'input')}, {hard:,} of them hard"
 
 
 def has_several_builds(wanted: ModelPlan, model: ModelReport) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from stress.samples.hard import HardInputs
 from stress.samples.new import NewInputs
 from stress.samples.source import SampleSource
 from stress.schema.facts import FIRST_NEW, Difference, ModelInfo, Origin
@@ -76,6 +77,8 @@ class Workload(NamedTuple):
     noisy_outputs: frozenset[str] = frozenset()  # left out of references and recordings
     dropped_references: bool = False
     layouts: Mapping[object, Values] = {}  # of bindable outputs, by the inputs' shapes
+    hard_inputs: HardInputs | None = None
+    first_rejected: Values | None = None  # a generated input that had to give way to another guess
 
     @property
     def steps(self) -> list[Step]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from stress.graph.noise import OFFSET
 from stress.schema.facts import Difference, Evidence, Failure, FailureKind, Phase, largest
 from stress.schema.plan import ModelPlan
 from stress.schema.units import MB, timestamp
@@ -129,6 +130,12 @@ class FailureLog:
                 failure = failure_at(call, "error", current_cpu(), bundle)
                 self.send(replace(failure, text=group))
         return group
+
+    def new_bundle(self, kind: FailureKind, inputs: Values) -> tuple[str, Path] | None:
+        own = {name: value for name, value in inputs.items() if name != OFFSET}
+        with self.lock:
+            bundle = self.save(kind, {"inputs": own})
+        return (bundle, self.folder / bundle) if bundle and self.folder else None
 
     def is_worst_miss(self, fault: Fault) -> bool:
         """The tolerance that a finding suggests must cover every miss, not only those kept."""

@@ -60,7 +60,7 @@ def main(arguments: Sequence[str]) -> int:
     cores = choose_cores(arguments[: max(split, 0)], args.socket_id, notes)
     translate = {"device_ops": device_ops, "model_ops": model_ops}.get(args.test, inference)
     plan = translate(args)
-    settings = {"pin": cores, "device_id": args.dev_id or None, "new_inputs": False}
+    settings = {"pin": cores, "device_id": args.dev_id or None, "new_inputs": False, "audit": False}
     plan = replace(
         plan, models=tuple(replace(model, **settings) for model in plan.models), warmup=0
     )

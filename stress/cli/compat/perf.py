@@ -117,6 +117,7 @@ def translate(args: argparse.Namespace) -> Plan:
         references=(TensorFile(args.reference, EVERY_TENSOR),) if args.reference else (),
         twin=False,
         new_inputs=False,
+        audit=False,
         batch=args.batches,
         quantize={EVERY_TENSOR: Scaling(args.quant)} if args.quant else {},
         dequantize={EVERY_TENSOR: Scaling(args.dequant)} if args.dequant else {},

@@ -1,0 +1,196 @@
+"""Audit one model's answers to one input at a time."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from stress.audit.coverage import Coverage
+from stress.audit.cures import Cure
+from stress.audit.findings import Case, Findings, NewBundle
+from stress.audit.plain import Plain
+from stress.audit.reference import Reference
+from stress.audit.rounding import Judge, is_close, precision_of
+from stress.audit.shrinking import Shown, runnable
+from stress.audit.subject import Runner, Subject
+from stress.audit.survey import Survey, Surveyor, Suspect
+from stress.audit.symptoms import Experiments, Sighting
+from stress.graph.pieces import Piece, PlacedNode, Scope
+from stress.schema.facts import Failure
+from stress.schema.units import MB
+from stress.system.memory import available_memory
+from stress.tensors.differences import differences
+from stress.tensors.types import Value, Values
+
+SEGMENT_BYTES = 400 * MB  # of weights and tensors. Tracing holds about four times that
+MOST_FALSE_LEADS = 4
+ONLY_AS_GIVEN = "A fresh session on these nodes, without the model's shape annotations, is right."
+
+
+class Auditor:
+    def __init__(
+        self, subject: Subject, root: Scope, new_bundle: NewBundle, send: Callable[[Failure], None]
+    ) -> None:
+        self.subject, self.plain, reference = subject, Plain(subject), Reference()
+        self.model = Piece(root, root.nodes, root.outputs, is_the_model=True)
+        self.judge = Judge(self.plain, subject.settings.on_device)
+        self.coverage = Coverage(root, self.plain)
+        self.surveyor = Surveyor(self.plain, self.judge, reference, self.coverage)
+        self.experiments = Experiments(self.plain, self.judge, reference)
+        self.findings = Findings(self.experiments, self.surveyor, new_bundle, send)
+        self.trace_until = 0.0  # after that, only a suspicion is traced
+        self.false_leads = 0
+        self.has_random_outputs = False
+        self.on_case: Callable[[Case], None] = lambda case: None
+        self.run_model: Runner | None = None
+        self.trace_model: Runner | None = None
+
+    def audit(self, case: Case) -> bool:
+        """Returns whether the runtime takes this input."""
+        self.on_case(case)
+        if (answers := case.answers) is None:
+            try:
+                self.run_model = self.run_model or self.subject.open(self.model, case.inputs)
+                answers = self.run_model(case.inputs)
+            except Exception:
+                self.explain_error(case)
+                return False
+        self.examine(self.model, case.inputs, answers, case)
+        self.coverage.inputs += 1
+        self.coverage.hard_inputs += case.is_hard
+        return True
+
+    def explain_error(self, case: Case) -> bool:
+        """Returns whether the runtime is to blame."""
+        if sighting := self.experiments.error(self.subject, self.model, case.inputs):
+            values = self.plain.all_tensors(self.model, case.inputs)
+            shown = Shown(self.model, sighting)
+            self.findings.report(self.subject, self.experiments.error, shown, values, case)
+        return bool(sighting)
+
+    def audit_with(self, subject: Subject, case: Case) -> None:
+        """Under other settings, end to end."""
+        wrong_answer = self.experiments.wrong_answer
+        if wrong_answer(subject, self.model, case.inputs):
+            suspect = Suspect(self.model, self.plain.all_tensors(self.model, case.inputs))
+            self.findings.pursue(subject, wrong_answer, suspect, case)
+
+    def explain_crash(self, case: Case, ending: str) -> None:
+        """Nodes run here only once they are known to lie before the one that crashes."""
+        scope, crash = self.model.scope, self.experiments.crash
+        if "crash" in self.findings.symptoms:
+            return
+
+        def shows(count: int) -> Sighting | None:
+            piece = scope.cut(scope.nodes[:count])
+            return (
+                crash(self.subject, piece, case.inputs)
+                if runnable(scope, set(piece.nodes), case.inputs)
+                else None
+            )
+
+        counts = range(1, len(scope.nodes) + 1)
+        sound = bisect_left(counts, True, key=lambda count: bool(shows(count)))
+        if sound == len(counts) or not (sighting := shows(sound + 1)):
+            shown = Shown(self.model, Sighting("crash", text=ending))
+            self.findings.save(self.subject, shown, case.inputs, Cure("kernel"), case)
+            return
+        values = self.plain.all_tensors(Piece(scope, scope.nodes[:sound], []), case.inputs)
+        shown = Shown(scope.cut(scope.nodes[: sound + 1]), sighting)
+        if (alone := runnable(scope, {scope.nodes[sound]}, values)) and (
+            sighting := crash(self.subject, alone, alone.inputs_from(values))
+        ):
+            shown = Shown(alone, sighting)
+        self.findings.report(self.subject, crash, shown, values, case)
+
+    def examine(self, piece: Piece, inputs: Values, answers: Values | None, case: Case) -> None:
+        """`answers` are the runtime's, for a piece that it has run as it is."""
+        survey = self.surveyor.end_to_end(piece, inputs)
+        self.follow_up(survey.suspects, case)
+        is_complete = len(survey.sizes) == len(piece.nodes)
+        ours = {name: survey.values[name] for name in answers or () if name in survey.values}
+        upstream = piece.scope.leading_to(ours) if answers else []
+        self.coverage.against_plain.update(self.coverage.places_in(piece.scope, upstream))
+        precision = precision_of(piece.scope, (), ours.values(), self.judge.on_device)
+        in_doubt = answers and not all(is_close(v, answers[n], precision) for n, v in ours.items())
+        bodies, traced = survey.bodies, dict[str, Value]()
+        if in_doubt or not is_complete or time.monotonic() < self.trace_until:
+            traced, more_bodies = self.trace(piece, inputs, survey, case)
+            bodies = bodies if is_complete else more_bodies
+        for body, values in bodies:
+            if time.monotonic() < max(self.trace_until, self.surveyor.deadline):
+                with suppress(KeyError):  # an input that is left out
+                    self.examine(body, body.inputs_from(values), None, case)
+        if not (in_doubt and answers) or self.findings.found:
+            return
+        # If the trace gave these very bits, every step on the way to them has been judged.
+        is_traced = answers.keys() <= traced.keys() and not differences(answers, traced, None)
+        if self.false_leads or not is_traced:
+            whole = Piece(piece.scope, upstream, list(ours))
+            self.judge_whole(whole, inputs, ours, answers, case)
+
+    def trace(
+        self, piece: Piece, inputs: Values, first: Survey, case: Case
+    ) -> tuple[Values, list[Suspect]]:
+        """Returns the outputs that the traced runtime gave, and the bodies that were reached."""
+        values, bodies = dict(inputs), list[Suspect]()
+        parts = list(segments(piece, first.sizes))
+        for number, part in enumerate(parts):
+            seen: Values = {}
+            if part.can_run_on(values) or part is piece:
+                with suppress(Exception):
+                    seen = self.tracer(part, values)(values)
+            given = {name: values[name] for name in part.inputs if name in values}
+            survey = self.surveyor.locally(part, given, seen, len(first.sizes) < len(piece.nodes))
+            self.follow_up(survey.suspects, case)
+            bodies += survey.bodies
+            needed = {
+                *piece.outputs,
+                *(name for later in parts[number + 1 :] for name in later.taken),
+            }
+            values = {n: v for n, v in (values | survey.values).items() if n in needed}
+        return values if len(parts) == 1 and seen else {}, bodies
+
+    def tracer(self, piece: Piece, values: Values) -> Runner:
+        if not piece.is_the_model:
+            return self.subject.tracer(piece, values)
+        self.trace_model = self.trace_model or self.subject.tracer(piece, values)
+        return self.trace_model
+
+    def follow_up(self, suspects: list[Suspect], case: Case) -> None:
+        for suspect in suspects:
+            is_worth_it = self.false_leads < MOST_FALSE_LEADS or len(suspect.piece.nodes) == 1
+            if is_worth_it and not self.findings.follow_up(self.subject, suspect, case):
+                self.false_leads += 1
+
+    def judge_whole(
+        self, piece: Piece, inputs: Values, ours: Values, answers: Values, case: Case
+    ) -> None:
+        """For a fault that tracing hides, or that only the session under test has."""
+        if not piece.nodes or not self.judge.dispute(piece, inputs, ours, answers):
+            return
+        suspect = Suspect(piece, self.plain.all_tensors(piece, inputs))
+        if self.findings.pursue(self.subject, self.experiments.wrong_answer, suspect, case):
+            return
+        if case.answers and (sighting := self.experiments.weigh(piece, inputs, answers)):
+            cure = Cure("provider" if self.judge.on_device else "kernel")
+            shown = Shown(piece, sighting._replace(text=ONLY_AS_GIVEN))
+            self.findings.save(self.subject, shown, piece.inputs_from(inputs), cure, case)
+
+
+def segments(piece: Piece, sizes: dict[PlacedNode, int]) -> Iterator[Piece]:
+    """Runs of nodes that are small enough to trace."""
+    scope, limit = piece.scope, min(SEGMENT_BYTES, available_memory() // 16)
+    has_external_weights = any(tensor.external_data for tensor in scope.constants.values())
+    if sum(sizes.values()) <= limit and not (piece.is_the_model and has_external_weights):
+        yield piece
+        return
+    nodes: list[PlacedNode] = []
+    size = 0
+    for node in piece.nodes:
+        if nodes and size + sizes.get(node, 0) > limit:
+            yield scope.cut(nodes)
+            nodes, size = [], 0
+        nodes.append(node)
+        size += sizes.get(node, 0)
+    yield scope.cut(nodes)

@@ -1,0 +1,50 @@
+"""How much of a graph has been audited, and against what."""
+
+from collections.abc import Iterable, Iterator
+
+from stress.audit.plain import Plain
+from stress.graph.pieces import PlacedNode, Scope
+from stress.schema.audits import AuditInfo
+
+CHART_POINTS = 200
+Place = tuple[int, ...]
+
+
+class Coverage:
+    def __init__(self, root: Scope, plain: Plain) -> None:
+        self.plain = plain
+        self.order = {place: n for n, place in enumerate(self.places_in(root, root.nodes, True))}
+        self.against_plain: set[Place] = set()
+        self.locally: set[Place] = set()
+        self.against_reference: set[Place] = set()
+        self.errors = [0.0] * min(CHART_POINTS, len(self.order))
+        self.inputs = self.hard_inputs = 0
+
+    def places_in(
+        self, scope: Scope, nodes: Iterable[PlacedNode], every_branch: bool = False
+    ) -> Iterator[Place]:
+        """Of these nodes, and of those inside them that have run."""
+        for node in nodes:
+            for inner in self.plain.inner_scopes(scope, node).values():
+                if every_branch or node.op != "If" or inner in self.plain.entered:
+                    yield from self.places_in(inner, inner.nodes, every_branch)
+            yield node.place
+
+    def position(self, node: PlacedNode) -> float:
+        return (self.order[node.place] + 0.5) / len(self.order)
+
+    def note_error(self, node: PlacedNode, error: float) -> None:
+        point = int(self.position(node) * len(self.errors))
+        self.errors[point] = max(self.errors[point], float(f"{error:.2g}"))
+
+    def info(self, seconds: float) -> AuditInfo:
+        return AuditInfo(
+            len(self.order),
+            len(self.against_plain | self.locally),
+            len(self.locally),
+            len(self.against_reference),
+            self.inputs,
+            self.hard_inputs,
+            round(seconds, 3),
+            tuple(self.errors),
+        )

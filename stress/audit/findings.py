@@ -1,0 +1,172 @@
+"""From a suspect to a failure: confirm it, shrink it, find its cure and save its evidence."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from stress.audit.cures import Cure, find_cure
+from stress.audit.evidence import sketches, write_evidence
+from stress.audit.plain import arguments_of
+from stress.audit.shrinking import LARGEST_WEIGHTS, Shown, shrink, widenings
+from stress.audit.subject import Subject
+from stress.audit.survey import Surveyor, Suspect
+from stress.audit.symptoms import Experiment, Experiments, Sighting, error_of
+from stress.graph.pieces import Piece
+from stress.schema.audits import Diagnosis, Symptom
+from stress.schema.facts import Failure, FailureKind, Phase
+from stress.schema.units import timestamp
+from stress.tensors.types import Values
+
+MOST_FINDINGS = 3
+SHRINK_S, REPEATS_S = 25.0, 0.5
+STEADY_RUNS = 3
+# Saves the model's inputs, and returns the bundle's name and folder.
+NewBundle = Callable[[FailureKind, Values], tuple[str, Path] | None]
+
+
+class Case(NamedTuple):
+    """One input of the whole model."""
+
+    label: str
+    inputs: Values
+    sample: int | None = None
+    answers: Values | None = None  # the runtime's first, if it has given them
+    is_hard: bool = False
+
+
+class Findings:
+    def __init__(
+        self,
+        experiments: Experiments,
+        surveyor: Surveyor,
+        new_bundle: NewBundle,
+        send: Callable[[Failure], None],
+    ) -> None:
+        self.experiments, self.surveyor = experiments, surveyor
+        self.new_bundle, self.send = new_bundle, send
+        self.found: set[frozenset[str]] = set()  # the operators of each
+        self.symptoms: set[Symptom] = set()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.found) >= MOST_FINDINGS
+
+    def is_known(self, piece: Piece) -> bool:
+        """One fault shows in every layer that has the same operators."""
+        operators = {node.op for node in piece.nodes}
+        return self.is_full or any(known <= operators for known in self.found)
+
+    def follow_up(self, subject: Subject, suspect: Suspect, case: Case) -> bool:
+        """A tensor inside an optimized graph may rightly differ, so the piece itself must fail."""
+        if self.is_known(suspect.piece):
+            return True
+        experiments, (piece, values) = self.experiments, suspect
+        if self.pursue(subject, experiments.unset_memory, suspect, case):
+            return True
+        is_opaque = partial(experiments.plain.is_opaque, piece.scope)
+        return any(
+            self.pursue(subject, experiments.wrong_answer, Suspect(wider, values), case)
+            for wider in widenings(piece, values, is_opaque)
+        )
+
+    def pursue(
+        self, subject: Subject, experiment: Experiment, suspect: Suspect, case: Case
+    ) -> bool:
+        piece, values = suspect
+        if not (sighting := experiment(subject, piece, piece.inputs_from(values))):
+            return False
+        if sighting.symptom == "wrong" and not self.is_steady(subject, experiment, suspect):
+            repeats = partial(self.experiments.varies, REPEATS_S, ())
+            return self.pursue(subject, repeats, suspect, case)
+        self.report(subject, experiment, Shown(piece, sighting), values, case)
+        return True
+
+    def is_steady(self, subject: Subject, experiment: Experiment, suspect: Suspect) -> bool:
+        inputs = suspect.piece.inputs_from(suspect.values)
+        return all(experiment(subject, suspect.piece, inputs) for _ in range(STEADY_RUNS - 1))
+
+    def report(
+        self, subject: Subject, experiment: Experiment, shown: Shown, values: Values, case: Case
+    ) -> None:
+        shown, values = self.smallest(subject, experiment, shown, values)
+        piece, inputs = shown.piece, shown.piece.inputs_from(values)
+
+        def works(other: Subject) -> bool:
+            is_shown = shown.sighting.symptom != "error" and experiment(other, piece, inputs)
+            return not (is_shown or error_of(other, piece, inputs))
+
+        if not self.is_full and frozenset(node.op for node in piece.nodes) not in self.found:
+            cure = find_cure(subject, shown.sighting.symptom, works)
+            self.save(subject, shown, inputs, cure, case)
+
+    def smallest(
+        self, subject: Subject, experiment: Experiment, shown: Shown, values: Values
+    ) -> tuple[Shown, Values]:
+        """It goes on into a subgraph or function, if that shows the fault too."""
+
+        def test(piece: Piece) -> Sighting | None:
+            return experiment(subject, piece, piece.inputs_from(values))
+
+        if shown.piece.is_the_model and (sighting := test(piece := shown.piece.scope.whole())):
+            shown = Shown(piece, sighting)
+        shown = shrink(shown, values, test, SHRINK_S)
+        (node, *others), scope = shown.piece.nodes, shown.piece.scope
+        if others or shown.sighting.symptom == "crash":
+            return shown, values
+        with suppress(Exception):
+            arguments = arguments_of(scope, node, values)
+            given = shown.piece.inputs_from(values)
+            for body, inputs in self.surveyor.bodies_run(scope, node, given, arguments):
+                if sighting := experiment(subject, body, body.inputs_from(inputs)):
+                    inner = self.experiments.plain.all_tensors(body, inputs)
+                    return self.smallest(subject, experiment, Shown(body, sighting), inner)
+        return shown, values
+
+    def save(self, subject: Subject, shown: Shown, inputs: Values, cure: Cure, case: Case) -> None:
+        piece, sighting = shown
+        self.found.add(frozenset(node.op for node in piece.nodes))
+        self.symptoms.add(sighting.symptom)
+        kind = kind_of(sighting)
+        weight_bytes = piece.scope.constant_bytes(piece.taken)
+        bundle, has_model = self.new_bundle(kind, case.inputs), False
+        if bundle and weight_bytes <= LARGEST_WEIGHTS:
+            with suppress(OSError, TypeError):  # a full disk costs the evidence, not the finding
+                write_evidence(bundle[1], subject, shown, inputs)
+                has_model = True
+        diagnosis = Diagnosis(
+            sighting.symptom,
+            cure.cause,
+            case.label,
+            sketches(piece),
+            tuple(dict.fromkeys(node.op for node in piece.nodes)),
+            len(piece.nodes),
+            self.surveyor.coverage.position(piece.nodes[-1]),
+            sighting.right,
+            sighting.wrong,
+            cure.flags,
+            cure.optimizer,
+            has_model,
+            weight_bytes,
+        )
+        self.send(
+            Failure(
+                kind,
+                Phase.AUDIT.label,
+                0,
+                0,
+                case.sample,
+                timestamp("milliseconds"),
+                text=sighting.text,
+                differences=tuple(sighting.dispute.differences),
+                bundle=bundle and bundle[0],
+                diagnosis=diagnosis,
+            )
+        )
+
+
+def kind_of(sighting: Sighting) -> FailureKind:
+    if sighting.symptom in ("error", "crash"):
+        return "error" if sighting.symptom == "error" else "crash"
+    return "incorrect" if sighting.right else "mismatch"

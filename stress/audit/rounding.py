@@ -1,0 +1,282 @@
+"""Tell a wrong answer from rounding, however much a model amplifies that.
+
+A plain allowance settles most cases. For the rest, the piece is computed again with noise somewhat
+above rounding in every inexact node, and what that noise can move is allowed too.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from stress.audit.plain import Plain
+from stress.graph.pieces import Piece, PlacedNode, Scope
+from stress.schema.facts import Difference
+from stress.tensors.differences import difference, gaps, leaves, names_with_infinity, same_bits
+from stress.tensors.types import Array, Value, Values, dtype_name, integer_limits, is_float
+
+FLOOR = 1e-6  # absolute: functions such as Sigmoid are approximated to about a tenth of it
+HUGE = 1e30  # values beyond this are masks, and say nothing about a tensor's scale
+NOISE_PAIRS, NOISE_MARGIN = 3, 3.0
+DENSE = 0.02  # noise that moves this share of a tensor could have moved any of it
+WHOLE_NUMBERS = 4096  # a float tensor of whole numbers up to here holds counts or a mask
+# These round nothing, so they get no noise, and their ties are no excuse.
+EXACT = {
+    *("Abs", "Cast", "CastLike", "Ceil", "Clip", "Compress", "Concat", "ConstantOfShape"),
+    *("DepthToSpace", "Dropout", "Expand", "Flatten", "Floor", "Gather", "GatherElements"),
+    *("GatherND", "GlobalMaxPool", "Hardmax", "Identity", "Max", "MaxPool", "Min", "Mod", "Neg"),
+    *("OneHot", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "ReverseSequence", "Round"),
+    *("Sign", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu"),
+    *("Unique", "Unsqueeze", "Where"),
+}
+NOISE_ON_OUTPUTS_ONLY = ("Resize", "Upsample", "Range", "DequantizeLinear")
+SUMS = ("Reduce", "CumSum", "GlobalAveragePool", "GlobalLpPool")
+
+
+class Precision(NamedTuple):
+    relative: float  # the plain allowance
+    noise: float
+
+
+SINGLE = Precision(1e-3, 4e-6)
+HALF = Precision(2e-2, 2e-3)  # also what devices use by default, as TF32
+EIGHT_BITS = Precision(8e-2, 1e-2)  # bfloat16, and products with low-bit weights
+
+
+class Dispute(NamedTuple):
+    differences: list[Difference]
+    expected: Values
+    actual: Values
+    allowed: dict[str, Array]  # the gap for each element of each tensor output
+
+
+def precision_of(
+    scope: Scope, nodes: Iterable[PlacedNode], tensors: Iterable[Value], on_device: bool
+) -> Precision:
+    found, largest = HALF if on_device else SINGLE, 0
+    for tensor in tensors:
+        if isinstance(tensor, np.ndarray) and is_float(name := dtype_name(tensor.dtype)):
+            own = SINGLE if tensor.itemsize > 2 else HALF if name == "float16" else EIGHT_BITS
+            found, largest = max(found, own), max(largest, tensor.size)
+    for node in nodes:
+        if has_low_bit_weights(scope, node):
+            found = EIGHT_BITS  # the runtime then quantizes the other side too, by design
+        if node.op.startswith(SUMS):  # a running sum drifts with its length
+            found = max(found, found._replace(relative=min(0.1, largest * 1e-8)))
+    return found
+
+
+def has_low_bit_weights(scope: Scope, node: PlacedNode) -> bool:
+    if node.op not in ("MatMul", "Gemm"):
+        return node.op == "MatMulNBits"
+    left, right = (getattr(scope.producers.get(n), "op", "") for n in node.proto.input[:2])
+    return right == "DequantizeLinear" != left
+
+
+def allowance(expected: Array, precision: Precision, steps: int = 0) -> Array:
+    """Where the expected value is not finite, the mathematics has no answer to hold anyone to."""
+    if not is_float(dtype_name(expected.dtype)):
+        return np.full(expected.shape, steps, np.float32)
+    with np.errstate(all="ignore"):
+        size = np.abs(expected.astype(np.float32 if expected.itemsize < 8 else np.float64))
+        usual = size < HUGE
+        typical = size.sum(where=usual, dtype=np.float64) / max(1, np.count_nonzero(usual))
+        allowed = precision.relative * (size + size.dtype.type(typical)) + FLOOR
+    return np.where(np.isfinite(size), allowed, np.inf)
+
+
+def gap_between(expected: Array, actual: Array) -> Array:
+    if expected.dtype.hasobject or expected.dtype == bool:
+        return np.asarray(expected != actual).astype(np.float32)
+    if expected.dtype == np.float32:
+        with np.errstate(all="ignore"):
+            if np.isfinite(gap := np.abs(actual - expected)).all():
+                return np.asarray(gap)
+    return gaps(expected.reshape(-1), actual.reshape(-1))[0].reshape(expected.shape)
+
+
+def are_alike(one: Array, other: Array) -> bool:
+    return (one.shape, one.dtype) == (other.shape, other.dtype)
+
+
+def is_close(expected: Value, actual: Value, precision: Precision, steps: int = 0) -> bool:
+    if same_bits(expected, actual):
+        return True
+    wanted, got = dict(leaves("", expected)), dict(leaves("", actual))
+    return wanted.keys() == got.keys() and all(
+        are_alike(array, got[label])
+        and (gap_between(array, got[label]) <= allowance(array, precision, steps)).all()
+        for label, array in wanted.items()
+    )
+
+
+def relative_error(expected: Value, actual: Value) -> float:
+    """In the L2 norm, and at most 1."""
+    if same_bits(expected, actual) or not isinstance(expected, np.ndarray):
+        return 0.0
+    if not isinstance(actual, np.ndarray) or not are_alike(expected, actual):
+        return 1.0
+    if expected.dtype.hasobject:
+        return float(np.mean(expected != actual))
+    with np.errstate(all="ignore"):
+        wanted = expected.astype(np.float32)
+        usual = np.abs(wanted) < HUGE
+        gap, size = gap_between(expected, actual)[usual], np.linalg.norm(wanted[usual])
+        return float(np.fmin(1.0, np.linalg.norm(gap) / max(float(size), FLOOR)))
+
+
+class Judge:
+    def __init__(self, plain: Plain, on_device: bool) -> None:
+        self.plain, self.on_device = plain, on_device
+
+    def on_cpu(self) -> "Judge":
+        return Judge(self.plain, False)
+
+    def dispute(
+        self, piece: Piece, inputs: Values, expected: Values, actual: Values
+    ) -> Dispute | None:
+        """None if `actual` is within rounding of `expected`."""
+        tensors = [*inputs.values(), *expected.values()]
+        precision = precision_of(piece.scope, piece.nodes, tensors, self.on_device)
+        if all(is_close(value, actual[name], precision) for name, value in expected.items()):
+            return None
+        try:
+            steady = self.plain.evaluate(piece, inputs)
+            noisy = [
+                self.plain.evaluate(piece, inputs, partial(self.with_noise, precision, seed, sign))
+                for seed in range(NOISE_PAIRS)
+                for sign in (1, -1)
+            ]
+        except Exception:  # so even rounding can change the shapes in it
+            return None
+        found: list[Difference] = []
+        allowed = {}
+        for name, value in expected.items():
+            wanted, got = dict(leaves(name, value)), dict(leaves(name, actual[name]))
+            runs = [dict(leaves(name, run[name])) for run in (steady, *noisy)]
+            if any(run.keys() != runs[0].keys() for run in runs):
+                continue
+            if wanted.keys() != got.keys():
+                found += filter(None, [difference(name, value, actual[name], None)])
+                continue
+            for label, array in wanted.items():
+                allowed[label] = allowing_noise(
+                    array, [run[label] for run in runs if label in run], precision
+                )
+                found += filter(None, [beyond(label, array, got[label], allowed[label])])
+        return Dispute(found, expected, actual, allowed) if found else None
+
+    def with_noise(
+        self,
+        precision: Precision,
+        seed: int,
+        sign: int,
+        scope: Scope,
+        node: PlacedNode,
+        arguments: Values,
+    ) -> Values:
+        """Each seed runs with both signs, so that a near tie is pushed either way."""
+        rng = np.random.default_rng([seed, *node.place])
+        results = self.plain.alone(scope, node, arguments)
+        if node.op in ("Cast", "CastLike"):
+            source = arguments[node.inputs[0]]
+            return {name: after_cast(source, value, sign) for name, value in results.items()}
+        is_float_valued = any(has_floats(value) for value in results.values())
+        if "QuantizeLinear" in node.op or node.op.startswith("QLinear"):
+            first = node.outputs[0]
+            return results | {first: stepped(np.asarray(results[first]), rng, sign)}
+        if node.op in EXACT or not is_float_valued:
+            return {
+                name: made_finite(value, sign, infinity=False) for name, value in results.items()
+            }
+        noise = precision.noise * sign
+        if node.op not in NOISE_ON_OUTPUTS_ONLY:
+            given = {name: shaken(value, rng, noise) for name, value in arguments.items()}
+            results = self.plain.alone(scope, node, given)
+        overflowed = not names_with_infinity(arguments)
+        return {
+            name: made_finite(shaken(value, rng, noise), sign, overflowed)
+            for name, value in results.items()
+        }
+
+
+def allowing_noise(expected: Array, runs: list[Array], precision: Precision) -> Array:
+    allowed = allowance(expected, precision)
+    if not runs or not all(are_alike(runs[0], run) for run in runs):
+        return np.full(expected.shape, np.inf)
+    if not are_alike(expected, runs[0]):
+        return allowed
+    moved = np.maximum.reduce([gap_between(runs[0], run) for run in runs[1:]])
+    is_large = (moved > allowed / 4) & np.isfinite(moved)
+    if np.count_nonzero(is_large) > DENSE * moved.size and has_floats(expected):
+        moved = np.maximum(moved, np.max(moved, where=is_large, initial=0))
+    if not has_floats(expected) and expected.itemsize > 2:  # a class or a position has no "near"
+        moved = np.where(moved > 0, np.inf, 0)
+    return np.asarray(allowed + NOISE_MARGIN * moved)
+
+
+def beyond(name: str, expected: Array, actual: Array, allowed: Array) -> Difference | None:
+    if not are_alike(expected, actual):
+        is_unstable = allowed.size and np.isinf(allowed).all()
+        return None if is_unstable else difference(name, expected, actual, None)
+    wrong = gap_between(expected, actual) > allowed
+    return difference(name, expected, np.where(wrong, actual, expected), None)
+
+
+def has_floats(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and is_float(dtype_name(value.dtype))
+
+
+def shaken(value: Value, rng: np.random.Generator, noise: float) -> Value:
+    if not isinstance(value, np.ndarray) or not has_floats(value):
+        return value
+    with np.errstate(all="ignore"):
+        wide = value.astype(np.float64 if value.itemsize == 8 else np.float32)
+        if (np.abs(wide) <= WHOLE_NUMBERS).all() and (wide == np.rint(wide)).all():
+            return value
+        factors = rng.random(value.shape, np.float32) - 0.5
+        factors = 1 + noise * (factors + np.copysign(0.5, factors, dtype=np.float32))
+        moved = (wide * factors).astype(value.dtype)
+        return np.where(np.isfinite(moved), moved, value)
+
+
+def stepped(quantized: Array, rng: np.random.Generator, sign: int) -> Array:
+    """A quantized value may land one step away."""
+    if is_float(name := dtype_name(quantized.dtype)):
+        return np.asarray(shaken(quantized, rng, 0.1 * sign))
+    moved = quantized.astype(np.int32) + sign * rng.choice([-1, 1], quantized.shape)
+    return np.asarray(np.clip(moved, *integer_limits(name))).astype(quantized.dtype)
+
+
+def made_finite(value: Value, sign: int, infinity: bool) -> Value:
+    """What follows from NaN or an overflow is not specified, so it must show as noise."""
+    if not isinstance(value, np.ndarray) or not has_floats(value):
+        return value
+    unspecified = ~np.isfinite(value) if infinity else np.isnan(value)
+    return (
+        np.where(unspecified, value.dtype.type(1e4 * sign), value) if unspecified.any() else value
+    )
+
+
+def after_cast(source: Value, result: Value, sign: int) -> Value:
+    """A float beyond an integer type has no specified result, and narrowing may be skipped."""
+    if not (
+        isinstance(result, np.ndarray) and isinstance(source, np.ndarray) and has_floats(source)
+    ):
+        return result
+    if "int" in (name := dtype_name(result.dtype)):
+        extreme = np.array(integer_limits(name)[sign > 0]).astype(result.dtype)
+        return np.where(fits_in(source, result), result, extreme)
+    if has_floats(result) and result.itemsize < source.itemsize:
+        unit = HALF.noise if name == "float16" else SINGLE.noise if result.itemsize > 2 else 0.01
+        result = shaken(result, np.random.default_rng(0), unit * sign)
+        return made_finite(result, sign, infinity=bool(np.isfinite(source).all()))
+    return result
+
+
+def fits_in(source: Array, result: Array) -> Array:
+    if not has_floats(source) or "int" not in (name := dtype_name(result.dtype)):
+        return np.asarray(True)
+    (low, high), wide = integer_limits(name), source.astype(np.float64)
+    return np.asarray((wide > low - 1.0) & (wide < high + 1.0))

@@ -1,0 +1,89 @@
+"""The runtime under audit: sessions on pieces of a model, set up as the user's own are."""
+
+import tempfile
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+from msgspec.structs import replace
+
+from stress.graph.pieces import Piece
+from stress.runtime.providers import CPU
+from stress.runtime.session import Session
+from stress.runtime.settings import SessionSettings
+from stress.schema.plan import ModelPlan
+from stress.tensors.types import Values, copy_of
+
+Watch = Callable[[], AbstractContextManager[object]]
+Runner = Callable[[Values], Values]
+
+
+class Subject(NamedTuple):
+    model: ModelPlan
+    settings: SessionSettings
+    calling: Watch  # these two let the watchdog time what the runtime does
+    loading: Watch
+
+    def with_plan(self, **changes: Any) -> "Subject":
+        return self._replace(model=replace(self.model, **changes))
+
+    def with_settings(self, **changes: Any) -> "Subject":
+        return self._replace(settings=self.settings._replace(**changes))
+
+    def plain(self) -> "Subject":
+        """Unoptimized, on one thread of the CPU."""
+        on_cpu = self.with_plan(
+            optimization="none", provider_options={}, session_config={}, device_id=None
+        )
+        return on_cpu._replace(settings=SessionSettings((CPU,), 1, False, throwaway=True))
+
+    def load(self, content: bytes | None) -> Session:
+        """With no content, the user's file."""
+        with self.loading():
+            return Session(self.model, self.settings, content)
+
+    def runner(self, content: bytes | None) -> Runner:
+        session = self.load(content)
+
+        def run(values: Values) -> Values:
+            inputs = copy_of({name: values[name] for name in session.input_names & values.keys()})
+            with self.calling():
+                return session.run(inputs)
+
+        return run
+
+    def open(self, piece: Piece, values: Values) -> Runner:
+        return self.runner(content_of(piece, values))
+
+    def tracer(self, piece: Piece, values: Values) -> Runner:
+        """It returns every tensor of the piece that the runtime really makes."""
+        names = {name for node in piece.nodes for name in node.outputs}
+        if not self.settings.on_device:
+            with suppress(Exception):
+                optimized = self.optimized(content_of(piece, values))
+                return self.with_plan(optimization="none").runner(exposing(optimized, names))
+        # A provider that compiles cannot save its graph. Outputs undo its fusions, but not more.
+        used = names & piece.scope.consumers.keys()
+        return self.runner(exposing(piece.to_model(values), used))
+
+    def optimized(self, content: bytes | None) -> onnx.ModelProto:
+        with tempfile.TemporaryDirectory(prefix="modelstress-") as scratch:
+            file = Path(scratch, "optimized.onnx")
+            self.with_settings(saves_to=str(file)).load(content)
+            return onnx.ModelProto.FromString(file.read_bytes())
+
+
+def content_of(piece: Piece, values: Values) -> bytes | None:
+    if piece.is_the_model:
+        return piece.scope.content
+    return piece.to_model(values).SerializeToString()
+
+
+def exposing(model: onnx.ModelProto, names: Collection[str]) -> bytes:
+    already = {info.name for info in model.graph.output}
+    made = (name for node in model.graph.node for name in node.output)
+    more = [onnx.ValueInfoProto(name=n) for n in made if n in names and n not in already]
+    model.graph.output.extend(more)
+    return model.SerializeToString()

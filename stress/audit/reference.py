@@ -16,18 +16,10 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.shape_inference import infer_shapes
 
-from stress.audit.plain import arguments_of, renamed, signature
+from stress.audit.noise import EXACT, fits_in, has_floats
+from stress.audit.plain import Method, Plain, arguments_of, renamed, signature
 from stress.audit.pooling import POOLS, pooled
-from stress.audit.rounding import (
-    EXACT,
-    allowance,
-    are_alike,
-    fits_in,
-    gap_between,
-    has_floats,
-    is_close,
-    precision_of,
-)
+from stress.audit.rounding import allowance, are_alike, gap_between, is_close, precision_of
 from stress.audit.trusted import is_trusted, opset_for
 from stress.graph.graph import SMALL_CONSTANT, declared_shape
 from stress.graph.pieces import Piece, PlacedNode, Scope, value_info
@@ -47,6 +39,7 @@ class TooSlow(BaseException):
 class Reference:
     def __init__(self) -> None:
         self.evaluators: dict[object, Any] = {}
+        self.has_answered: set[PlacedNode] = set()
         self.slow: dict[
             str, tuple[int, float]
         ] = {}  # by operator: a size and a limit that it missed
@@ -63,12 +56,23 @@ class Reference:
             if not is_trusted(scope, node, arguments, known) or names_with_nan(arguments):
                 return None
             with limited_to(limit_s):
-                return self.corrected(scope, node, arguments, known)
+                results = self.corrected(scope, node, arguments, known)
+            self.has_answered.add(node)
+            return results
         except TooSlow:
             self.slow[node.op] = size, limit_s
         except Exception:  # it lacks this form of the operator
             pass
         return None
+
+    def correcting(self, plain: Plain, limit_s: float) -> Method:
+        """The plain CPU's results, as far as the reference has nothing to say against them."""
+
+        def results(scope: Scope, node: PlacedNode, arguments: Values) -> Values:
+            known = plain.alone(scope, node, arguments)
+            return self.opinion(scope, node, arguments, known, limit_s) or known
+
+        return results
 
     def valid_results(
         self, scope: Scope, node: PlacedNode, arguments: Values, limit_s: float

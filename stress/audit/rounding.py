@@ -10,27 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stress.audit.plain import Plain
+from stress.audit.noise import NOISE_BY_TYPE, has_floats, with_noise
+from stress.audit.plain import Method, Plain
 from stress.graph.pieces import Piece, PlacedNode, Scope
 from stress.schema.facts import Difference
-from stress.tensors.differences import difference, gaps, leaves, names_with_infinity, same_bits
-from stress.tensors.types import Array, Value, Values, dtype_name, integer_limits, is_float
+from stress.tensors.differences import difference, gaps, leaves, same_bits
+from stress.tensors.types import Array, Value, Values, dtype_name, is_float
 
 FLOOR = 1e-6  # absolute: functions such as Sigmoid are approximated to about a tenth of it
 HUGE = 1e30  # values beyond this are masks, and say nothing about a tensor's scale
 NOISE_PAIRS, NOISE_MARGIN = 3, 3.0
 DENSE = 0.02  # noise that moves this share of a tensor could have moved any of it
-WHOLE_NUMBERS = 4096  # a float tensor of whole numbers up to here holds counts or a mask
-# These round nothing, so they get no noise, and their ties are no excuse.
-EXACT = {
-    *("Abs", "Cast", "CastLike", "Ceil", "Clip", "Compress", "Concat", "ConstantOfShape"),
-    *("DepthToSpace", "Dropout", "Expand", "Flatten", "Floor", "Gather", "GatherElements"),
-    *("GatherND", "GlobalMaxPool", "Hardmax", "Identity", "Max", "MaxPool", "Min", "Mod", "Neg"),
-    *("OneHot", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "ReverseSequence", "Round"),
-    *("Sign", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu"),
-    *("Unique", "Unsqueeze", "Where"),
-}
-NOISE_ON_OUTPUTS_ONLY = ("Resize", "Upsample", "Range", "DequantizeLinear")
 SUMS = ("Reduce", "CumSum", "GlobalAveragePool", "GlobalLpPool")
 
 
@@ -39,8 +29,8 @@ class Precision(NamedTuple):
     noise: float
 
 
-SINGLE = Precision(1e-3, 4e-6)
-HALF = Precision(2e-2, 2e-3)  # also what devices use by default, as TF32
+SINGLE = Precision(1e-3, NOISE_BY_TYPE["float32"])
+HALF = Precision(2e-2, NOISE_BY_TYPE["float16"])  # also what devices use by default, as TF32
 EIGHT_BITS = Precision(8e-2, 1e-2)  # bfloat16, and products with low-bit weights
 
 
@@ -62,6 +52,8 @@ def precision_of(
     for node in nodes:
         if has_low_bit_weights(scope, node):
             found = EIGHT_BITS  # the runtime then quantizes the other side too, by design
+        if node.op in ("DFT", "STFT"):  # each bin's error follows the largest bin
+            found = max(found, found._replace(relative=HALF.relative))
         if node.op.startswith(SUMS):  # a running sum drifts with its length
             found = max(found, found._replace(relative=min(0.1, largest * 1e-8)))
     return found
@@ -134,17 +126,25 @@ class Judge:
         return Judge(self.plain, False)
 
     def dispute(
-        self, piece: Piece, inputs: Values, expected: Values, actual: Values
+        self,
+        piece: Piece,
+        inputs: Values,
+        expected: Values,
+        actual: Values,
+        method: Method | None = None,
     ) -> Dispute | None:
-        """None if `actual` is within rounding of `expected`."""
+        """None if `actual` is within rounding of `expected`, which came from this `method`."""
+        method = method or self.plain.alone
         tensors = [*inputs.values(), *expected.values()]
         precision = precision_of(piece.scope, piece.nodes, tensors, self.on_device)
         if all(is_close(value, actual[name], precision) for name, value in expected.items()):
             return None
         try:
-            steady = self.plain.evaluate(piece, inputs)
+            steady = self.plain.evaluate(piece, inputs, method)
             noisy = [
-                self.plain.evaluate(piece, inputs, partial(self.with_noise, precision, seed, sign))
+                self.plain.evaluate(
+                    piece, inputs, partial(with_noise, method, precision.noise, seed, sign)
+                )
                 for seed in range(NOISE_PAIRS)
                 for sign in (1, -1)
             ]
@@ -166,39 +166,6 @@ class Judge:
                 )
                 found += filter(None, [beyond(label, array, got[label], allowed[label])])
         return Dispute(found, expected, actual, allowed) if found else None
-
-    def with_noise(
-        self,
-        precision: Precision,
-        seed: int,
-        sign: int,
-        scope: Scope,
-        node: PlacedNode,
-        arguments: Values,
-    ) -> Values:
-        """Each seed runs with both signs, so that a near tie is pushed either way."""
-        rng = np.random.default_rng([seed, *node.place])
-        results = self.plain.alone(scope, node, arguments)
-        if node.op in ("Cast", "CastLike"):
-            source = arguments[node.inputs[0]]
-            return {name: after_cast(source, value, sign) for name, value in results.items()}
-        is_float_valued = any(has_floats(value) for value in results.values())
-        if "QuantizeLinear" in node.op or node.op.startswith("QLinear"):
-            first = node.outputs[0]
-            return results | {first: stepped(np.asarray(results[first]), rng, sign)}
-        if node.op in EXACT or not is_float_valued:
-            return {
-                name: made_finite(value, sign, infinity=False) for name, value in results.items()
-            }
-        noise = precision.noise * sign
-        if node.op not in NOISE_ON_OUTPUTS_ONLY:
-            given = {name: shaken(value, rng, noise) for name, value in arguments.items()}
-            results = self.plain.alone(scope, node, given)
-        overflowed = not names_with_infinity(arguments)
-        return {
-            name: made_finite(shaken(value, rng, noise), sign, overflowed)
-            for name, value in results.items()
-        }
 
 
 def allowing_noise(expected: Array, runs: list[Array], precision: Precision) -> Array:
@@ -222,61 +189,3 @@ def beyond(name: str, expected: Array, actual: Array, allowed: Array) -> Differe
         return None if is_unstable else difference(name, expected, actual, None)
     wrong = gap_between(expected, actual) > allowed
     return difference(name, expected, np.where(wrong, actual, expected), None)
-
-
-def has_floats(value: Value) -> bool:
-    return isinstance(value, np.ndarray) and is_float(dtype_name(value.dtype))
-
-
-def shaken(value: Value, rng: np.random.Generator, noise: float) -> Value:
-    if not isinstance(value, np.ndarray) or not has_floats(value):
-        return value
-    with np.errstate(all="ignore"):
-        wide = value.astype(np.float64 if value.itemsize == 8 else np.float32)
-        if (np.abs(wide) <= WHOLE_NUMBERS).all() and (wide == np.rint(wide)).all():
-            return value
-        factors = rng.random(value.shape, np.float32) - 0.5
-        factors = 1 + noise * (factors + np.copysign(0.5, factors, dtype=np.float32))
-        moved = (wide * factors).astype(value.dtype)
-        return np.where(np.isfinite(moved), moved, value)
-
-
-def stepped(quantized: Array, rng: np.random.Generator, sign: int) -> Array:
-    """A quantized value may land one step away."""
-    if is_float(name := dtype_name(quantized.dtype)):
-        return np.asarray(shaken(quantized, rng, 0.1 * sign))
-    moved = quantized.astype(np.int32) + sign * rng.choice([-1, 1], quantized.shape)
-    return np.asarray(np.clip(moved, *integer_limits(name))).astype(quantized.dtype)
-
-
-def made_finite(value: Value, sign: int, infinity: bool) -> Value:
-    """What follows from NaN or an overflow is not specified, so it must show as noise."""
-    if not isinstance(value, np.ndarray) or not has_floats(value):
-        return value
-    unspecified = ~np.isfinite(value) if infinity else np.isnan(value)
-    return (
-        np.where(unspecified, value.dtype.type(1e4 * sign), value) if unspecified.any() else value
-    )
-
-
-def after_cast(source: Value, result: Value, sign: int) -> Value:
-    """A float beyond an integer type has no specified result, and narrowing may be skipped."""
-    if not (
-        isinstance(result, np.ndarray) and isinstance(source, np.ndarray) and has_floats(source)
-    ):
-        return result
-    if "int" in (name := dtype_name(result.dtype)):
-        extreme = np.array(integer_limits(name)[sign > 0]).astype(result.dtype)
-        return np.where(fits_in(source, result), result, extreme)
-    if has_floats(result) and result.itemsize < source.itemsize:
-        unit = HALF.noise if name == "float16" else SINGLE.noise if result.itemsize > 2 else 0.01
-        result = shaken(result, np.random.default_rng(0), unit * sign)
-        return made_finite(result, sign, infinity=bool(np.isfinite(source).all()))
-    return result
-
-
-def fits_in(source: Array, result: Array) -> Array:
-    if not has_floats(source) or "int" not in (name := dtype_name(result.dtype)):
-        return np.asarray(True)
-    (low, high), wide = integer_limits(name), source.astype(np.float64)
-    return np.asarray((wide > low - 1.0) & (wide < high + 1.0))

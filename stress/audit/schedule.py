@@ -1,20 +1,23 @@
 """What a quick audit and a deep one spend their time on."""
 
+import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 from stress.audit.auditor import Auditor
 from stress.audit.findings import Case
 from stress.audit.shrinking import Shown
 from stress.audit.subject import Subject
+from stress.audit.survey import OutOfTime
 from stress.audit.symptoms import Experiment
-from stress.runtime.apart import first_crash
 from stress.runtime.values import is_plain_tensor
 from stress.system.limits import cpu_budget
 
 QUICK_NODE_S, DEEP_NODE_SHARE = 0.1, 0.05  # that the reference may spend on one node
-HARD_ROUNDS = 3
+HARD_ROUNDS, TRIAL_SHARE, LEAST_TRIAL_S = 3, 0.1, 2.0
 REPEATS_SHARE, MOST_REPEATS_S = 0.05, 2.0
 MANY_THREADS = 4
 
@@ -22,20 +25,17 @@ MANY_THREADS = 4
 def quick_audit(
     auditor: Auditor, cases: Sequence[Case], budget_s: float, load_s: float
 ) -> Iterator[None]:
-    """The first case is always audited to its end. Yields after each."""
-    surveyor, started = auditor.surveyor, time.monotonic()
-    deadline, last_s = started + budget_s, 0.0
+    """The first case is audited to its end, whatever the budget. Yields after each."""
+    surveyor, deadline = auditor.surveyor, time.monotonic() + budget_s
     surveyor.deadline, surveyor.node_limit_s = deadline, QUICK_NODE_S
-    auditor.trace_until = deadline - 2 * load_s - budget_s / 2
-    for number, case in enumerate(cases):
-        if number and (began := time.monotonic()) + last_s > deadline and case.answers is not None:
-            return
-        if number and began + last_s + load_s > deadline and not case.is_hard:
-            continue
-        began = time.monotonic()
-        auditor.audit(case)
-        surveyor.new_kinds_only, last_s = False, time.monotonic() - began
-        yield
+    auditor.trace_until = deadline - budget_s / 2 - 2 * load_s
+    last_s = 0.0
+    for case in cases:
+        began, needs_session = time.monotonic(), case.answers is None and not auditor.run_model
+        if not last_s or case.is_hard or began + last_s + load_s * needs_session < deadline:
+            auditor.audit(case)
+            surveyor.new_kinds_only, last_s = False, time.monotonic() - began
+            yield
 
 
 def deep_audit(
@@ -43,26 +43,30 @@ def deep_audit(
     cases: Sequence[Case],
     hard_round: Callable[[int], list[Case]],
     budget_s: float,
+    load_s: float,
 ) -> Iterator[None]:
-    """Yields after each step. The first case and the repeats run whatever the budget."""
+    """The first case and its repeats run whatever the budget. Yields after each step."""
     surveyor, deadline = auditor.surveyor, time.monotonic() + budget_s
-    surveyor.deadline = auditor.trace_until = deadline
+    surveyor.deadline, auditor.trace_until = deadline, math.inf
     surveyor.node_limit_s, surveyor.new_kinds_only = budget_s * DEEP_NODE_SHARE, False
     first, *others = cases
     auditor.audit(first)
     yield
     repeats_s = min(MOST_REPEATS_S, budget_s * REPEATS_SHARE)
     yield from look_for_variation(auditor, first, others[-1:], repeats_s)
-    waiting = others
-    for number in range(HARD_ROUNDS):
-        hard = survivors(auditor, hard_round(number))
-        for case in (*waiting[:1], *hard, *waiting[1:]):
+    surveyor.give_up_at = deadline + budget_s / 10
+    trial_s = max(LEAST_TRIAL_S, budget_s * TRIAL_SHARE) + 2 * load_s
+    hard = (
+        c for n in range(HARD_ROUNDS) for c in survivors(auditor, hard_round(n), trial_s, deadline)
+    )
+    in_turns = itertools.chain.from_iterable(itertools.zip_longest(others, hard, hard, hard))
+    with suppress(OutOfTime):
+        for case in filter(None, in_turns):
             if time.monotonic() > deadline or auditor.findings.is_full:
                 return
             if auditor.audit(case) and case.is_hard:
                 pursue_in_model(auditor, auditor.subject, auditor.experiments.unset_memory, case)
             yield
-        waiting = []
 
 
 def look_for_variation(
@@ -89,17 +93,16 @@ def pursue_in_model(auditor: Auditor, subject: Subject, experiment: Experiment, 
         auditor.findings.report(subject, experiment, Shown(auditor.model, sighting), values, case)
 
 
-def survivors(auditor: Auditor, cases: list[Case]) -> list[Case]:
-    """Those that do not crash a process of their own. The first crash is shrunk and reported."""
-    subject, model = auditor.subject, auditor.model
+def survivors(
+    auditor: Auditor, cases: list[Case], limit_s: float, deadline: float
+) -> Iterator[Case]:
+    """Those that a process of their own returns from in time. A crash is shrunk and reported."""
     waiting = [case for case in cases if all(map(is_plain_tensor, case.inputs.values()))]
-    safe: list[Case] = []
-    while waiting:
-        with subject.loading():
-            inputs = [case.inputs for case in waiting]
-            crash = first_crash(subject.model, subject.settings, model.scope.content, inputs)
-        if not crash:
-            break
-        auditor.explain_crash(waiting[crash.number], crash.ending)
-        safe, waiting = safe + waiting[: crash.number], waiting[crash.number + 1 :]
-    return safe + waiting
+    content = auditor.model.scope.content
+    while waiting and time.monotonic() < deadline:
+        returned, crash = auditor.subject.apart(content, [c.inputs for c in waiting], limit_s)
+        if crash:
+            auditor.explain_crash(waiting[returned], crash)
+        yield from waiting[:returned]
+        # The one that the time ran out on gets a whole turn, unless it has had one.
+        waiting = waiting[returned + bool(crash or not returned) :]

@@ -1,7 +1,7 @@
 """The runtime under audit: sessions on pieces of a model, set up as the user's own are."""
 
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import onnx
 from msgspec.structs import replace
 
 from stress.graph.pieces import Piece
+from stress.runtime.apart import Trial, run_apart
 from stress.runtime.providers import CPU
 from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
@@ -54,6 +55,10 @@ class Subject(NamedTuple):
 
         return run
 
+    def apart(self, content: bytes | None, inputs: Sequence[Values], limit_s: float) -> Trial:
+        with self.loading():
+            return run_apart(self.model, self.settings.intra_threads, content, inputs, limit_s)
+
     def open(self, piece: Piece, values: Values) -> Runner:
         return self.runner(content_of(piece, values))
 
@@ -62,17 +67,20 @@ class Subject(NamedTuple):
         names = {name for node in piece.nodes for name in node.outputs}
         if not self.settings.on_device:
             with suppress(Exception):
-                optimized = self.optimized(content_of(piece, values))
-                return self.with_plan(optimization="none").runner(exposing(optimized, names))
+                return self.optimized_tracer(content_of(piece, values), names)
         # A provider that compiles cannot save its graph. Outputs undo its fusions, but not more.
         used = names & piece.scope.consumers.keys()
         return self.runner(exposing(piece.to_model(values), used))
 
-    def optimized(self, content: bytes | None) -> onnx.ModelProto:
-        with tempfile.TemporaryDirectory(prefix="modelstress-") as scratch:
-            file = Path(scratch, "optimized.onnx")
+    def optimized_tracer(self, content: bytes | None, names: Collection[str]) -> Runner:
+        """Save the graph that the runtime really runs, and run that with nothing more fused."""
+        with tempfile.TemporaryDirectory(
+            prefix="modelstress-", ignore_cleanup_errors=True
+        ) as folder:
+            file = Path(folder, "optimized.onnx")
             self.with_settings(saves_to=str(file)).load(content)
-            return onnx.ModelProto.FromString(file.read_bytes())
+            file.write_bytes(exposing(onnx.ModelProto.FromString(file.read_bytes()), names))
+            return self.with_plan(path=str(file), optimization="none").runner(None)
 
 
 def content_of(piece: Piece, values: Values) -> bytes | None:

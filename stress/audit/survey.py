@@ -1,5 +1,6 @@
 """Go through a graph node by node, and note where the runtime may be wrong."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,6 +18,10 @@ from stress.tensors.differences import size_of
 from stress.tensors.types import Values
 
 LEAST_LIMIT_S = 0.02
+
+
+class OutOfTime(Exception):
+    pass
 
 
 class Suspect(NamedTuple):
@@ -40,7 +45,7 @@ class Surveyor:
         self.plain, self.judge, self.reference, self.coverage = plain, judge, reference, coverage
         self.kinds_seen: set[object] = set()
         self.deadline = 0.0  # for the reference, which is slow
-        self.node_limit_s = 0.0
+        self.node_limit_s, self.give_up_at = 0.0, math.inf
         self.new_kinds_only = True
 
     def end_to_end(self, piece: Piece, inputs: Values) -> Survey:
@@ -80,6 +85,8 @@ class Surveyor:
     def step(
         self, scope: Scope, node: PlacedNode, survey: Survey, asks_reference: bool
     ) -> Values | None:
+        if time.monotonic() > self.give_up_at and not survey.suspects:
+            raise OutOfTime
         if not all(name in survey.values or name in scope.constants for name in node.inputs):
             return None
         arguments = arguments_of(scope, node, survey.values)
@@ -94,11 +101,10 @@ class Surveyor:
             survey.refusal = survey.refusal or (node, arguments)
             return None
         if asks_reference and (theirs := self.ask_reference(scope, node, arguments, results)):
-            alone = scope.cut([node])
-            if self.judge.on_cpu().dispute(
-                Piece(scope, [node], list(theirs)), given, theirs, results
-            ):
-                survey.suspects.append(Suspect(alone, given))
+            alone = Piece(scope, [node], list(theirs))
+            method = self.reference.correcting(self.plain, self.node_limit_s)
+            if self.judge.on_cpu().dispute(alone, given, theirs, results, method):
+                survey.suspects.append(Suspect(scope.cut([node]), given))
             errors = (relative_error(value, results[name]) for name, value in theirs.items())
             self.coverage.note_error(node, max(errors))
         return results

@@ -11,7 +11,6 @@ from stress.audit.reference import Reference
 from stress.audit.rounding import Dispute, Judge, is_close, precision_of
 from stress.audit.subject import Subject, content_of
 from stress.graph.pieces import Piece, PlacedNode, Scope
-from stress.runtime.apart import first_crash
 from stress.runtime.ort import error_text
 from stress.schema.audits import Symptom
 from stress.schema.errors import InputError
@@ -19,10 +18,10 @@ from stress.system.memory import FILLS, new_memory_filled_with
 from stress.tensors.differences import differences, names_with_nan
 from stress.tensors.types import Values, copy_of
 
-PLAIN = "an unoptimized CPU, node by node"
+PLAIN = "each node alone on the CPU"
 REFERENCE = "onnx.reference"
 MOST_REFERENCE_NODES, REFERENCE_NODE_S = 32, 5.0
-MOST_REPEATS = 2000
+MOST_REPEATS, CRASH_S = 2000, 60.0
 
 
 class Sighting(NamedTuple):
@@ -40,6 +39,7 @@ Experiment = Callable[[Subject, Piece, Values], Sighting | None]
 class Experiments:
     def __init__(self, plain: Plain, judge: Judge, reference: Reference) -> None:
         self.plain, self.judge, self.reference = plain, judge, reference
+        self.by_reference = reference.correcting(plain, REFERENCE_NODE_S)
 
     def wrong_answer(self, subject: Subject, piece: Piece, inputs: Values) -> Sighting | None:
         try:
@@ -53,7 +53,8 @@ class Experiments:
         if not (opinions := self.opinions(piece, inputs)):
             return None
         *_, expected = opinions.values()
-        if not (dispute := self.judge.dispute(piece, inputs, expected, actual)):
+        method = self.by_reference if len(opinions) > 1 else None
+        if not (dispute := self.judge.dispute(piece, inputs, expected, actual, method)):
             return None
         right = [who for who, answer in opinions.items() if self.agree(piece, expected, answer)]
         wrong = [
@@ -64,20 +65,13 @@ class Experiments:
     def opinions(self, piece: Piece, inputs: Values) -> dict[str, Values]:
         if any(self.plain.is_opaque(piece.scope, node) for node in piece.nodes):
             return {}
-        found, asked = {}, list[bool]()
-
-        def by_reference(scope: Scope, node: PlacedNode, arguments: Values) -> Values:
-            known = self.plain.alone(scope, node, arguments)
-            theirs = self.reference.opinion(scope, node, arguments, known, REFERENCE_NODE_S)
-            asked.append(bool(theirs))
-            return theirs or known
-
+        found = {}
         with suppress(Exception):
             found[PLAIN] = self.plain.evaluate(piece, inputs)
             if len(piece.nodes) <= MOST_REFERENCE_NODES:
-                answer = self.plain.evaluate(piece, inputs, by_reference)
-                if any(asked):
-                    found[REFERENCE + " (for some of the nodes)" * (not all(asked))] = answer
+                answer = self.plain.evaluate(piece, inputs, self.by_reference)
+                if asked := len(self.reference.has_answered.intersection(piece.nodes)):
+                    found[REFERENCE + " (in part)" * (asked < len(piece.nodes))] = answer
         return found
 
     def agree(self, piece: Piece, one: Values, other: Values) -> bool:
@@ -124,15 +118,12 @@ class Experiments:
         return {}
 
     def crash(self, subject: Subject, piece: Piece, inputs: Values) -> Sighting | None:
-        with subject.loading():
-            content = content_of(piece, inputs)
-            crash = first_crash(subject.model, subject.settings, content, [inputs])
-        if not crash:
+        if not (crash := subject.apart(content_of(piece, inputs), [inputs], CRASH_S).crash):
             return None
         with suppress(Exception):  # the plain CPU might crash too
             expected = self.reference.evaluate(piece, inputs, REFERENCE_NODE_S)
-            return Sighting("crash", Dispute([], expected, {}, {}), (REFERENCE,), text=crash.ending)
-        return Sighting("crash", text=crash.ending)
+            return Sighting("crash", Dispute([], expected, {}, {}), (REFERENCE,), text=crash)
+        return Sighting("crash", text=crash)
 
     def unset_memory(self, subject: Subject, piece: Piece, inputs: Values) -> Sighting | None:
         """The result follows what lay in memory, time after time."""

@@ -21,13 +21,15 @@ from stress.runtime.settings import SessionSettings
 from stress.schema.audits import AuditInfo
 from stress.schema.facts import BATCH_PLACES, FIRST_NEW, Phase, sample_name
 from stress.schema.messages import Audited
+from stress.schema.units import MB
 from stress.system.status import NO_SAMPLE
 from stress.tensors.types import Values
 from stress.workload.episodes import Workload, steps_of
 from stress.workload.failures import FailureLog
 
-QUICK_S = 1.2  # for all models together
+QUICK_S = 1.0  # for all models together
 NEW_INPUTS = 2
+WRITTEN_PER_S = 300 * MB  # to trace a model, its weights are saved and read again
 
 
 class ModelAudit:
@@ -77,11 +79,18 @@ class ModelAudit:
             return
         scope, cases = auditor.model.scope, list(self.ordinary_cases(has_baselines=True))
         if plan.audit_s:
-            steps = deep_audit(auditor, cases, self.hard_round, plan.audit_s / len(plan.models))
+            steps = deep_audit(
+                auditor, cases, self.hard_round, plan.audit_s / len(plan.models), load_s
+            )
         elif all(auditor.plain.is_opaque(scope, node) and not node.bodies for node in scope.nodes):
             steps = iter(())
         else:
-            steps = quick_audit(auditor, cases, QUICK_S / len(plan.models), load_s)
+            steps = quick_audit(
+                auditor,
+                cases,
+                QUICK_S / len(plan.models),
+                load_s + self.workload.info.size / WRITTEN_PER_S,
+            )
         auditor.on_case = self.note_case
         with suppress(Halted):
             for _ in steps:

@@ -19,36 +19,33 @@ from stress.system.processes import die_with_parent, status_name
 from stress.tensors.formats import write_npz
 from stress.tensors.types import Values
 
-LIMIT_S = 300
 KILLED = -9  # for lack of memory, which a large input may fairly cause
 
 
-class Crash(NamedTuple):
-    number: int  # of the input
-    ending: str
+class Trial(NamedTuple):
+    returned: int  # from this many of the inputs
+    crash: str | None  # how the process ended on the next one
 
 
-def first_crash(
-    model: ModelPlan, settings: SessionSettings, content: bytes | None, inputs: Sequence[Values]
-) -> Crash | None:
+def run_apart(
+    model: ModelPlan, threads: int, content: bytes | None, inputs: Sequence[Values], limit_s: float
+) -> Trial:
     """The inputs must be tensors of numpy's own types."""
     with tempfile.TemporaryDirectory(prefix="modelstress-") as scratch:
-        folder = Path(scratch)
-        for number, values in enumerate(inputs):
-            write_npz(folder / f"{number}.npz", values)
+        files = [Path(scratch, f"{number}.npz") for number in range(len(inputs))]
+        for file, values in zip(files, inputs, strict=True):
+            write_npz(file, values)
         if content:
-            (folder / "model").write_bytes(content)
-        job = msgspec.json.encode([scratch, model, settings.intra_threads, len(inputs)])
+            Path(scratch, "model").write_bytes(content)
+        job, status = msgspec.json.encode([scratch, model, threads, len(inputs)]), KILLED
         # This engine's own command line, with this module in the place of its first argument.
         command = [*sys.orig_argv[: 1 - len(sys.argv)], __name__, *sys.argv[2:]]
-        try:
-            status = subprocess.run(
-                command, input=job, capture_output=True, timeout=LIMIT_S
-            ).returncode
-        except subprocess.TimeoutExpired:
-            return None
-        left = [number for number in range(len(inputs)) if (folder / f"{number}.npz").exists()]
-    return Crash(left[0], status_name(status)) if left and status not in (0, 1, KILLED) else None
+        with suppress(subprocess.TimeoutExpired):
+            run = subprocess.run(command, input=job, capture_output=True, timeout=limit_s)
+            status = run.returncode
+        returned = sum(not file.exists() for file in files)
+    has_crashed = returned < len(inputs) and status not in (0, 1, KILLED)
+    return Trial(returned, status_name(status) if has_crashed else None)
 
 
 def main() -> None:

@@ -81,6 +81,8 @@ def session_options(model: ModelPlan, settings: SessionSettings, from_memory: bo
         options.log_severity_level = LOG_NOTHING
     options.optimized_model_filepath = settings.saves_to
     config = {}
+    if settings.saves_to:
+        config["session.optimized_model_external_initializers_file_name"] = "weights"
     if not settings.spin:
         config["session.intra_op.allow_spinning"] = "0"
     if settings.shared_arena:

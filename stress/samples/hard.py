@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stress.graph.hints import Hints
 from stress.samples.overrides import Specs
-from stress.samples.recipes import Guess, RecipeBuilder
+from stress.samples.recipes import INTEGER_GUESSES, Guess, RecipeBuilder
 from stress.samples.shapes import is_total
 from stress.samples.source import SampleSource
 from stress.schema.errors import InputError
@@ -41,10 +41,35 @@ class HardInputs:
     def round(self, number: int) -> Iterator[tuple[str, Values]]:
         """Values and sizes take turns, so that a short audit has some of each."""
         pairs = itertools.zip_longest(self.by_value(number), self.by_size(number))
-        return filter(None, itertools.chain.from_iterable(pairs))
+        cases = filter(None, itertools.chain.from_iterable(pairs))
+        return itertools.chain(self.by_control() if number == 0 else (), cases)
+
+    def by_control(self) -> Iterator[tuple[str, Values]]:
+        """Other values of the inputs that steer a model lead into its other branches."""
+        usual = self.recipe(self.specs)
+        controls = [position for position, fill in enumerate(usual) if fill.reason == "control"]
+        for position, integers in itertools.product(controls, INTEGER_GUESSES):
+            guess = self.guess._replace(integers=integers)
+            fill = RecipeBuilder(self.source.model, self.specs, self.hints, guess).recipe(set())[
+                position
+            ]
+            if fill != usual[position]:
+                recipe = (*usual[:position], fill, *usual[position + 1 :])
+                yield (
+                    f"{fill.name} = {fill.values[0]}",
+                    self.source.build(Origin(recipe, next(self.draws))),
+                )
 
     def recipe(self, specs: Specs) -> Recipe:
-        return RecipeBuilder(self.source.model, specs, self.hints, self.guess).recipe(set())
+        """Inputs that steer the model keep their values, however small the others get."""
+        usual, sized = (
+            RecipeBuilder(self.source.model, each, self.hints, self.guess).recipe(set())
+            for each in (self.specs, specs)
+        )
+        return tuple(
+            replace(old, shape=new.shape) if old.reason == "control" else new
+            for old, new in zip(usual, sized, strict=True)
+        )
 
     def by_value(self, number: int) -> Iterator[tuple[str, Values]]:
         recipe, rng = self.recipe(self.specs), np.random.default_rng([*self.source.key, number])

@@ -64,10 +64,12 @@ def who_agrees(failure: Failure, diagnosis: Diagnosis) -> str:
         "unset": ["The result follows what lay in memory before the call."],
         "wrong": [failure.text],
     }.get(diagnosis.symptom, [])
-    if diagnosis.right:
-        sentences.append(f"The right answer comes from {' and from '.join(diagnosis.right)}.")
+    if len(diagnosis.right) == 1:
+        sentences.append(f"The right answer is that of {diagnosis.right[0]}.")
+    elif diagnosis.right:
+        sentences.append(f"These agree on the right answer: {'; '.join(diagnosis.right)}.")
     if diagnosis.wrong:
-        sentences.append(f"The wrong one also comes from {' and from '.join(diagnosis.wrong)}.")
+        sentences.append(f"The runtime's answer is also that of {' and '.join(diagnosis.wrong)}.")
     if diagnosis.optimizer:
         sentences.append(f"With the optimizer {diagnosis.optimizer} off, the runtime is right too.")
     elif diagnosis.cure:

@@ -1,0 +1,111 @@
+"""Compute a node with noise somewhat above rounding, to learn how far rounding could reach."""
+
+import numpy as np
+
+from stress.audit.plain import Method
+from stress.graph.pieces import PlacedNode, Scope
+from stress.tensors.differences import names_with_infinity
+from stress.tensors.types import Array, Value, Values, dtype_name, integer_limits, is_float
+
+WHOLE_NUMBERS = 4096  # a float tensor of whole numbers up to here holds counts or a mask
+# These round nothing, so they get no noise, and their ties are no excuse.
+EXACT = {
+    *("Abs", "Cast", "CastLike", "Ceil", "Clip", "Compress", "Concat", "ConstantOfShape"),
+    *("DepthToSpace", "Dropout", "Expand", "Flatten", "Floor", "Gather", "GatherElements"),
+    *("GatherND", "GlobalMaxPool", "Hardmax", "Identity", "Max", "MaxPool", "Min", "Mod", "Neg"),
+    *("OneHot", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "ReverseSequence", "Round"),
+    *("Sign", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu"),
+    *("Unique", "Unsqueeze", "Where"),
+}
+NOISE_ON_OUTPUTS_ONLY = ("Resize", "Upsample", "Range", "DequantizeLinear")
+NOISE_BY_TYPE = {"float32": 4e-6, "float16": 2e-3}
+
+
+def with_noise(
+    method: Method,
+    noise: float,
+    seed: int,
+    sign: int,
+    scope: Scope,
+    node: PlacedNode,
+    arguments: Values,
+) -> Values:
+    """Each seed runs with both signs, so that a near tie is pushed either way."""
+    rng = np.random.default_rng([seed, *node.place])
+    results = method(scope, node, arguments)
+    if node.op in ("Cast", "CastLike"):
+        source = arguments[node.inputs[0]]
+        return {name: after_cast(source, value, sign) for name, value in results.items()}
+    is_float_valued = any(has_floats(value) for value in results.values())
+    if "QuantizeLinear" in node.op or node.op.startswith("QLinear"):
+        first = node.outputs[0]
+        return results | {first: stepped(np.asarray(results[first]), rng, sign)}
+    if node.op in EXACT or not is_float_valued:
+        return {name: made_finite(value, sign, infinity=False) for name, value in results.items()}
+    noise *= sign
+    if node.op not in NOISE_ON_OUTPUTS_ONLY:
+        given = {name: shaken(value, rng, noise) for name, value in arguments.items()}
+        results = method(scope, node, given)
+    overflowed = not names_with_infinity(arguments)
+    return {
+        name: made_finite(shaken(value, rng, noise), sign, overflowed)
+        for name, value in results.items()
+    }
+
+
+def has_floats(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and is_float(dtype_name(value.dtype))
+
+
+def shaken(value: Value, rng: np.random.Generator, noise: float) -> Value:
+    if not isinstance(value, np.ndarray) or not has_floats(value):
+        return value
+    with np.errstate(all="ignore"):
+        wide = value.astype(np.float64 if value.itemsize == 8 else np.float32)
+        if (np.abs(wide) <= WHOLE_NUMBERS).all() and (wide == np.rint(wide)).all():
+            return value
+        factors = rng.random(value.shape, np.float32) - 0.5
+        factors = 1 + noise * (factors + np.copysign(0.5, factors, dtype=np.float32))
+        moved = (wide * factors).astype(value.dtype)
+        return np.where(np.isfinite(moved), moved, value)
+
+
+def stepped(quantized: Array, rng: np.random.Generator, sign: int) -> Array:
+    """A quantized value may land one step away."""
+    if is_float(name := dtype_name(quantized.dtype)):
+        return np.asarray(shaken(quantized, rng, 0.1 * sign))
+    moved = quantized.astype(np.int32) + sign * rng.choice([-1, 1], quantized.shape)
+    return np.asarray(np.clip(moved, *integer_limits(name))).astype(quantized.dtype)
+
+
+def made_finite(value: Value, sign: int, infinity: bool) -> Value:
+    """What follows from NaN or an overflow is not specified, so it must show as noise."""
+    if not isinstance(value, np.ndarray) or not has_floats(value):
+        return value
+    unspecified = ~np.isfinite(value) if infinity else np.isnan(value)
+    return (
+        np.where(unspecified, value.dtype.type(1e4 * sign), value) if unspecified.any() else value
+    )
+
+
+def after_cast(source: Value, result: Value, sign: int) -> Value:
+    """A float beyond an integer type has no specified result, and narrowing may be skipped."""
+    if not (
+        isinstance(result, np.ndarray) and isinstance(source, np.ndarray) and has_floats(source)
+    ):
+        return result
+    if "int" in (name := dtype_name(result.dtype)):
+        extreme = np.array(integer_limits(name)[sign > 0]).astype(result.dtype)
+        return np.where(fits_in(source, result), result, extreme)
+    if has_floats(result) and result.itemsize < source.itemsize:
+        unit = NOISE_BY_TYPE.get(name, 0.01)
+        result = shaken(result, np.random.default_rng(0), unit * sign)
+        return made_finite(result, sign, infinity=bool(np.isfinite(source).all()))
+    return result
+
+
+def fits_in(source: Array, result: Array) -> Array:
+    if not has_floats(source) or "int" not in (name := dtype_name(result.dtype)):
+        return np.asarray(True)
+    (low, high), wide = integer_limits(name), source.astype(np.float64)
+    return np.asarray((wide > low - 1.0) & (wide < high + 1.0))

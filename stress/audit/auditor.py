@@ -48,6 +48,7 @@ class Auditor:
     def audit(self, case: Case) -> bool:
         """Returns whether the runtime takes this input."""
         self.on_case(case)
+        self.surveyor.kinds_seen.clear()
         if (answers := case.answers) is None:
             try:
                 self.run_model = self.run_model or self.subject.open(self.model, case.inputs)

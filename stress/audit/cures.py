@@ -16,20 +16,21 @@ LEVELS = ("none", "basic", "extended", "all")
 class Cure(NamedTuple):
     cause: AuditCause
     flags: str | None = None
+    cured: Subject | None = None
     optimizer: str | None = None
 
 
 def find_cure(subject: Subject, symptom: Symptom, works: Callable[[Subject], bool]) -> Cure:
     """`works` says whether the piece runs under other settings, and without the symptom."""
     may_be_threads = symptom in ("wrong", "varies") and subject.settings.intra_threads != 1
-    if may_be_threads and works(subject.with_settings(intra_threads=1)):
-        return Cure("threads", "--intra-threads 1")
+    if may_be_threads and works(cured := subject.with_settings(intra_threads=1)):
+        return Cure("threads", "--intra-threads 1", cured)
     if symptom == "varies":  # it comes and goes, so any setting could seem to work
         return Cure("nondeterministic")
     kernel: AuditCause = "provider" if subject.settings.on_device else "kernel"
     for key in CURING_SETTINGS if symptom != "unset" else ():
-        if works(configured(subject, key, "1")):
-            return Cure(kernel, f"--session-config {key}=1")
+        if works(cured := configured(subject, key, "1")):
+            return Cure(kernel, f"--session-config {key}=1", cured)
     cure = Cure(kernel)
     if subject.model.optimization != "none" and works(subject.with_plan(optimization="none")):
         cure = next(optimizer_cures(subject, works))
@@ -40,13 +41,17 @@ def optimizer_cures(subject: Subject, works: Callable[[Subject], bool]) -> Itera
     deadline, already = time.monotonic() + SEARCH_S, subject.model.session_config.get(DISABLED)
     for name in OPTIMIZERS:
         value = f"{already};{name}" if already else name
-        if time.monotonic() < deadline and works(configured(subject, DISABLED, value)):
+        if time.monotonic() < deadline and works(cured := configured(subject, DISABLED, value)):
             yield Cure(
-                "optimization", command_line(["--session-config", f"{DISABLED}={value}"]), name
+                "optimization",
+                command_line(["--session-config", f"{DISABLED}={value}"]),
+                cured,
+                name,
             )
     for level in reversed(LEVELS[: LEVELS.index(subject.model.optimization)]):
-        if level == "none" or works(subject.with_plan(optimization=level)):
-            yield Cure("optimization", f"--optimization {level}")
+        cured = subject.with_plan(optimization=level)
+        if level == "none" or works(cured):
+            yield Cure("optimization", f"--optimization {level}", cured)
 
 
 def configured(subject: Subject, key: str, value: str) -> Subject:

@@ -34,6 +34,7 @@ class Case(NamedTuple):
     sample: int | None = None
     answers: Values | None = None  # the runtime's first, if it has given them
     is_hard: bool = False
+    is_required: bool = False  # in a quick audit, whatever the budget
 
 
 class Findings:
@@ -90,16 +91,28 @@ class Findings:
     def report(
         self, subject: Subject, experiment: Experiment, shown: Shown, values: Values, case: Case
     ) -> None:
-        shown, values = self.smallest(subject, experiment, shown, values)
-        piece, inputs = shown.piece, shown.piece.inputs_from(values)
-
-        def works(other: Subject) -> bool:
+        def cures(piece: Piece, values: Values, other: Subject) -> bool:
+            inputs = piece.inputs_from(values)
             is_shown = shown.sighting.symptom != "error" and experiment(other, piece, inputs)
             return not (is_shown or error_of(other, piece, inputs))
 
-        if not self.is_full and frozenset(node.op for node in piece.nodes) not in self.found:
-            cure = find_cure(subject, shown.sighting.symptom, works)
-            self.save(subject, shown, inputs, cure, case)
+        def with_the_same_cure(subject: Subject, piece: Piece, inputs: Values) -> Sighting | None:
+            sighting = experiment(subject, piece, inputs)
+            return (
+                sighting if sighting and cure.cured and cures(piece, inputs, cure.cured) else None
+            )
+
+        symptom, cures_it_all = shown.sighting.symptom, partial(cures, shown.piece, values)
+        least, inner = self.smallest(subject, experiment, shown, values)
+        if self.is_full or frozenset(node.op for node in least.piece.nodes) in self.found:
+            return
+        cure = find_cure(subject, symptom, partial(cures, least.piece, inner))
+        # Shrinking can slip from one fault to another, whose cure would not help this model.
+        has_slipped = cure.cured and not cures_it_all(cure.cured)
+        if has_slipped and (better := find_cure(subject, symptom, cures_it_all)).cured:
+            cure = better
+            least, inner = self.smallest(subject, with_the_same_cure, shown, values)
+        self.save(subject, least, least.piece.inputs_from(inner), cure, case)
 
     def smallest(
         self, subject: Subject, experiment: Experiment, shown: Shown, values: Values

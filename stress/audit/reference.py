@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,23 @@ from stress.audit.rounding import allowance, are_alike, gap_between, is_close, p
 from stress.audit.trusted import is_trusted, opset_for
 from stress.graph.graph import SMALL_CONSTANT, declared_shape
 from stress.graph.pieces import Piece, PlacedNode, Scope, value_info
-from stress.schema.units import MB
+from stress.schema.units import KB, MB
 from stress.tensors.differences import names_with_nan, size_of
 from stress.tensors.types import DTYPE_BY_CODE, Array, Value, Values, numpy_dtype
 
 LARGEST_ARGUMENTS = 256 * MB
+SMALL_NODE, SMALL_NODE_S = 64 * KB, 2.0  # a busy machine must not cost a small node its check
 OVERFLOWING = ("Add", "Sub", "Mul", "Pow", "Abs", "Neg", "Sum", "Mean", "MatMul", "Gemm", "Einsum")
 SUMMING = ("ReduceSum", "ReduceProd", "ReduceMean", "ReduceL", "CumSum", "CumProd")
+
+
+@cache
+def evaluator_class() -> Any:
+    """Its operators load on first use, which must be neither timed nor interrupted."""
+    from onnx.reference import ReferenceEvaluator
+
+    ReferenceEvaluator(helper.make_node("Neg", ["x"], ["y"]))
+    return ReferenceEvaluator
 
 
 class TooSlow(BaseException):
@@ -49,6 +60,7 @@ class Reference:
     ) -> Values | None:
         """`known`, the runtime's results, with every element corrected that it is sure is wrong."""
         size = size_of(arguments) + size_of(known)
+        limit_s = max(limit_s, SMALL_NODE_S) if size < SMALL_NODE else limit_s
         slow_size, slow_s = self.slow.get(node.op, (0, 0.0))
         if size > LARGEST_ARGUMENTS or (size >= slow_size and limit_s <= slow_s):
             return None
@@ -127,8 +139,6 @@ class Reference:
         return results
 
     def run(self, scope: Scope, node: PlacedNode, arguments: Values) -> Values:
-        from onnx.reference import ReferenceEvaluator
-
         if node.op in POOLS:
             with np.errstate(all="ignore"):
                 return {node.outputs[0]: pooled(node, np.asarray(arguments[node.inputs[0]]))}
@@ -138,7 +148,7 @@ class Reference:
             inputs = [value_info(name, value, sized=False) for name, value in fed.items()]
             outputs = [onnx.ValueInfoProto(name=names[name]) for name in node.outputs]
             graph = helper.make_graph([renamed(node, names)], "node", inputs, outputs)
-            self.evaluators[key] = ReferenceEvaluator(graph, opset_for(scope, node))
+            self.evaluators[key] = evaluator_class()(graph, opset_for(scope, node))
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             results = self.evaluators[key].run(None, read_only(fed))
@@ -190,6 +200,7 @@ def is_sure(ours: Array, best: Array, exact: Array, allowed: Array) -> Array:
 def limited_to(seconds: float) -> Iterator[None]:
     """Some of its operators loop in Python for minutes, and have no way to be stopped."""
     thread, lock, running = ctypes.c_ulong(threading.get_ident()), threading.Lock(), [True]
+    evaluator_class()
     raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
 
     def expire() -> None:

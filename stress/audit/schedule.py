@@ -9,6 +9,7 @@ from functools import partial
 
 from stress.audit.auditor import Auditor
 from stress.audit.findings import Case
+from stress.audit.reference import evaluator_class
 from stress.audit.shrinking import Shown
 from stress.audit.subject import Subject
 from stress.audit.survey import OutOfTime
@@ -20,19 +21,23 @@ QUICK_NODE_S, DEEP_NODE_SHARE = 0.1, 0.05  # that the reference may spend on one
 HARD_ROUNDS, TRIAL_SHARE, LEAST_TRIAL_S = 3, 0.1, 2.0
 REPEATS_SHARE, MOST_REPEATS_S = 0.05, 2.0
 MANY_THREADS = 4
+COSTLY_SHARE = 0.05  # of the budget, for one input
 
 
 def quick_audit(
     auditor: Auditor, cases: Sequence[Case], budget_s: float, load_s: float
 ) -> Iterator[None]:
-    """The first case is audited to its end, whatever the budget. Yields after each."""
+    """Yields after each case."""
+    evaluator_class()
     surveyor, deadline = auditor.surveyor, time.monotonic() + budget_s
     surveyor.deadline, surveyor.node_limit_s = deadline, QUICK_NODE_S
     auditor.trace_until = deadline - budget_s / 2 - 2 * load_s
     last_s = 0.0
     for case in cases:
         began, needs_session = time.monotonic(), case.answers is None and not auditor.run_model
-        if not last_s or case.is_hard or began + last_s + load_s * needs_session < deadline:
+        if case.is_required:
+            surveyor.deadline = max(deadline, began + budget_s / 2)
+        if case.is_required or began + last_s + load_s * needs_session < deadline:
             auditor.audit(case)
             surveyor.new_kinds_only, last_s = False, time.monotonic() - began
             yield
@@ -51,6 +56,8 @@ def deep_audit(
     surveyor.node_limit_s, surveyor.new_kinds_only = budget_s * DEEP_NODE_SHARE, False
     first, *others = cases
     auditor.audit(first)
+    if deadline - time.monotonic() < budget_s * (1 - COSTLY_SHARE):  # more inputs are worth more
+        surveyor.new_kinds_only, auditor.trace_until = True, 0.0
     yield
     repeats_s = min(MOST_REPEATS_S, budget_s * REPEATS_SHARE)
     yield from look_for_variation(auditor, first, others[-1:], repeats_s)

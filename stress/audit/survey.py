@@ -11,7 +11,7 @@ import numpy as np
 
 from stress.audit.coverage import Coverage
 from stress.audit.plain import Plain, arguments_of, signature, with_spent_tensors
-from stress.audit.reference import Reference
+from stress.audit.reference import SMALL_NODE, Reference
 from stress.audit.rounding import Judge, is_close, precision_of, relative_error
 from stress.graph.pieces import Piece, PlacedNode, Scope
 from stress.tensors.differences import size_of
@@ -114,7 +114,9 @@ class Surveyor:
     ) -> Values | None:
         """Operators and attributes that it has not seen come first."""
         kind, left_s = signature(node, arguments), self.deadline - time.monotonic()
-        if left_s < LEAST_LIMIT_S or (self.new_kinds_only and kind in self.kinds_seen):
+        is_new = kind not in self.kinds_seen
+        is_cheap = is_new and size_of(arguments) + size_of(results) < SMALL_NODE
+        if not is_cheap and (left_s < LEAST_LIMIT_S or (self.new_kinds_only and not is_new)):
             return None
         limit_s = min(left_s, self.node_limit_s)
         if theirs := self.reference.opinion(scope, node, arguments, results, limit_s):

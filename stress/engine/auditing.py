@@ -27,7 +27,7 @@ from stress.tensors.types import Values
 from stress.workload.episodes import Workload, steps_of
 from stress.workload.failures import FailureLog
 
-QUICK_S = 1.0  # for all models together
+QUICK_S, LEAST_QUICK_S = 1.0, 0.1  # for all models together, and for each
 NEW_INPUTS = 2
 WRITTEN_PER_S = 300 * MB  # to trace a model, its weights are saved and read again
 
@@ -88,7 +88,7 @@ class ModelAudit:
             steps = quick_audit(
                 auditor,
                 cases,
-                QUICK_S / len(plan.models),
+                self.quick_budget_s(),
                 load_s + self.workload.info.size / WRITTEN_PER_S,
             )
         auditor.on_case = self.note_case
@@ -96,6 +96,12 @@ class ModelAudit:
             for _ in steps:
                 self.tell(auditor.coverage.info(time.monotonic() - started))
         self.tell(auditor.coverage.info(time.monotonic() - started))
+
+    def quick_budget_s(self) -> float:
+        """Copies of one file share their time."""
+        plan = self.context.plan
+        copies = sum(model.path == self.subject.model.path for model in plan.models)
+        return max(QUICK_S / len(plan.models), LEAST_QUICK_S / copies)
 
     def note_case(self, case: Case) -> None:
         self.sample = NO_SAMPLE if case.sample is None else case.sample
@@ -110,15 +116,17 @@ class ModelAudit:
             self.case(sample_name(s.sample), s.inputs, s.sample, s.baseline if steady else None)
             for s in steps_of(workload.rotated)
         ]
-        yield anchors[0]
+        yield anchors[0]._replace(is_required=True)
         if workload.first_rejected is not None:
             yield self.case("the first input that was generated", workload.first_rejected)._replace(
-                is_hard=True
+                is_required=True
             )
         for place in range(NEW_INPUTS) if workload.new_inputs else ():
             assert workload.new_inputs
             sample = FIRST_NEW + (1 + place) * BATCH_PLACES
-            yield self.case(sample_name(sample), workload.new_inputs.build(sample), sample)
+            case = self.case(sample_name(sample), workload.new_inputs.build(sample), sample)
+            has_bytes = any(spec.dtype in ("int8", "uint8") for spec in workload.info.inputs)
+            yield case._replace(is_required=has_bytes and not place)
         yield from anchors[1:]
 
     def hard_round(self, number: int) -> list[Case]:

@@ -100,7 +100,8 @@ class Job:
     def report(self) -> Report:
         self.wait()
         report = self.result.result()
-        if report.verdict == "error" and not any(model.inferences for model in report.models):
+        has_results = any(m.inferences or (m.audit and report.plan.audit_s) for m in report.models)
+        if report.verdict == "error" and not has_results:
             raise InputError(report.reason)
         return report
 

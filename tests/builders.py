@@ -69,3 +69,33 @@ def quantized(folder):
     return write_model(
         folder / "quantized.onnx", text, **{k: np.asarray(v) for k, v in scales.items()}
     )
+
+
+def write_planted_model(path, fault, position=2, layers=4, width=32, name="planted", **settings):
+    """Dense layers around a function that means y = x, which the fault library implements."""
+    attributes = {"fault": fault, "at": 0, "size": 0, "work_us": 0} | settings
+    nodes, x = [], "x"
+    for layer in range(layers):
+        if layer == position:
+            nodes.append(
+                helper.make_node(
+                    "Fault", [x], [x := "copy"], name, domain="kit.faults", **attributes
+                )
+            )
+        nodes.append(helper.make_node("MatMul", [x, "w"], [f"product{layer}"]))
+        nodes.append(helper.make_node("Softsign", [f"product{layer}"], [x := f"layer{layer}"]))
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("kit.faults", 1)]
+    body = [helper.make_node("Identity", ["in"], ["out"])]
+    meaning = helper.make_function(
+        "kit.faults", "Fault", ["in"], ["out"], body, opsets[:1], list(attributes)
+    )
+    ends = [
+        [helper.make_tensor_value_info(n, TensorProto.FLOAT, ["rows", width])] for n in ("x", x)
+    ]
+    graph = helper.make_graph(
+        nodes, "layers", *ends, [numpy_helper.from_array(weights(width, width) / 4, "w")]
+    )
+    onnx.save(
+        helper.make_model(graph, opset_imports=opsets, functions=[meaning], ir_version=9), path
+    )
+    return path

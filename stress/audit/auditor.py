@@ -114,8 +114,12 @@ class Auditor:
         self.coverage.against_plain.update(self.coverage.places_in(piece.scope, upstream))
         precision = precision_of(piece.scope, (), ours.values(), self.judge.on_device)
         in_doubt = answers and not all(is_close(v, answers[n], precision) for n, v in ours.items())
+        whole = Piece(piece.scope, upstream, list(ours))
+        has_time = time.monotonic() < self.trace_until
+        if in_doubt and answers and self.judge.on_device and not has_time:  # a trace would compile
+            in_doubt = bool(self.judge.dispute(whole, inputs, ours, answers))
         bodies, traced = survey.bodies, dict[str, Value]()
-        if in_doubt or not is_complete or time.monotonic() < self.trace_until:
+        if in_doubt or has_time or not is_complete:
             traced, more_bodies = self.trace(piece, inputs, survey, case)
             bodies = bodies if is_complete else more_bodies
         for body, values in bodies:
@@ -127,7 +131,6 @@ class Auditor:
         # If the trace gave these very bits, every step on the way to them has been judged.
         is_traced = answers.keys() <= traced.keys() and not differences(answers, traced, None)
         if self.false_leads or not is_traced:
-            whole = Piece(piece.scope, upstream, list(ours))
             self.judge_whole(whole, inputs, ours, answers, case)
 
     def trace(

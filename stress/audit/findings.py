@@ -12,11 +12,12 @@ from stress.audit.plain import arguments_of
 from stress.audit.shrinking import LARGEST_WEIGHTS, Shown, shrink, widenings
 from stress.audit.subject import Subject
 from stress.audit.survey import Surveyor, Suspect
-from stress.audit.symptoms import Experiment, Experiments, Sighting, error_of
+from stress.audit.symptoms import REFERENCE, Experiment, Experiments, Sighting, error_of
 from stress.graph.pieces import Piece
 from stress.schema.audits import Diagnosis, Symptom
 from stress.schema.facts import Failure, FailureKind, Phase
 from stress.schema.units import timestamp
+from stress.tensors.differences import tensors_in
 from stress.tensors.types import Values
 
 MOST_FINDINGS = 3
@@ -106,6 +107,8 @@ class Findings:
         least, inner = self.smallest(subject, experiment, shown, values)
         if self.is_full or frozenset(node.op for node in least.piece.nodes) in self.found:
             return
+        if case.is_hard and is_unspecified(least, inner):
+            return
         cure = find_cure(subject, symptom, partial(cures, least.piece, inner))
         # Shrinking can slip from one fault to another, whose cure would not help this model.
         has_slipped = cure.cured and not cures_it_all(cure.cured)
@@ -177,6 +180,13 @@ class Findings:
                 diagnosis=diagnosis,
             )
         )
+
+
+def is_unspecified(shown: Shown, values: Values) -> bool:
+    """What comes of an empty tensor is often left open, so the CPU's choice binds nobody."""
+    has_empty = any(not array.size for array in tensors_in(shown.piece.inputs_from(values)))
+    is_about_values = shown.sighting.symptom not in ("error", "crash")
+    return has_empty and is_about_values and REFERENCE not in shown.sighting.right
 
 
 def kind_of(sighting: Sighting) -> FailureKind:

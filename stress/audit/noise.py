@@ -4,7 +4,6 @@ import numpy as np
 
 from stress.audit.plain import Method
 from stress.graph.pieces import PlacedNode, Scope
-from stress.tensors.differences import names_with_infinity
 from stress.tensors.types import Array, Value, Values, dtype_name, integer_limits, is_float
 
 WHOLE_NUMBERS = 4096  # a float tensor of whole numbers up to here holds counts or a mask
@@ -15,7 +14,8 @@ EXACT = {
     *("GatherND", "GlobalMaxPool", "Hardmax", "Identity", "Max", "MaxPool", "Min", "Mod", "Neg"),
     *("OneHot", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "ReverseSequence", "Round"),
     *("Sign", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu"),
-    *("Unique", "Unsqueeze", "Where"),
+    *("Unique", "Unsqueeze", "Where", "ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual"),
+    *("Less", "LessOrEqual", "IsInf", "IsNaN", "NonZero", "Shape", "Size"),
 }
 NOISE_ON_OUTPUTS_ONLY = ("Resize", "Upsample", "Range", "DequantizeLinear")
 NOISE_BY_TYPE = {"float32": 4e-6, "float16": 2e-3}
@@ -32,25 +32,19 @@ def with_noise(
 ) -> Values:
     """Each seed runs with both signs, so that a near tie is pushed either way."""
     rng = np.random.default_rng([seed, *node.place])
-    results = method(scope, node, arguments)
+    quantizes = "QuantizeLinear" in node.op or node.op.startswith("QLinear")
+    is_exact = node.op in EXACT or not any(map(has_floats, arguments.values()))
+    given = arguments
+    if not (quantizes or is_exact or node.op in NOISE_ON_OUTPUTS_ONLY):
+        given = {name: shaken(value, rng, noise * sign) for name, value in arguments.items()}
+    results, first = method(scope, node, given), node.outputs[0]
     if node.op in ("Cast", "CastLike"):
-        source = arguments[node.inputs[0]]
-        return {name: after_cast(source, value, sign) for name, value in results.items()}
-    is_float_valued = any(has_floats(value) for value in results.values())
-    if "QuantizeLinear" in node.op or node.op.startswith("QLinear"):
-        first = node.outputs[0]
+        return {first: after_cast(arguments[node.inputs[0]], results[first], sign)}
+    if quantizes:
         return results | {first: stepped(np.asarray(results[first]), rng, sign)}
-    if node.op in EXACT or not is_float_valued:
-        return {name: made_finite(value, sign, infinity=False) for name, value in results.items()}
-    noise *= sign
-    if node.op not in NOISE_ON_OUTPUTS_ONLY:
-        given = {name: shaken(value, rng, noise) for name, value in arguments.items()}
-        results = method(scope, node, given)
-    overflowed = not names_with_infinity(arguments)
-    return {
-        name: made_finite(shaken(value, rng, noise), sign, overflowed)
-        for name, value in results.items()
-    }
+    if not is_exact:
+        results = {name: shaken(value, rng, noise * sign) for name, value in results.items()}
+    return {name: without_nan(value, sign) for name, value in results.items()}
 
 
 def has_floats(value: Value) -> bool:
@@ -78,14 +72,11 @@ def stepped(quantized: Array, rng: np.random.Generator, sign: int) -> Array:
     return np.asarray(np.clip(moved, *integer_limits(name))).astype(quantized.dtype)
 
 
-def made_finite(value: Value, sign: int, infinity: bool) -> Value:
-    """What follows from NaN or an overflow is not specified, so it must show as noise."""
-    if not isinstance(value, np.ndarray) or not has_floats(value):
+def without_nan(value: Value, sign: int) -> Value:
+    """What follows from NaN is not specified, so it must show as noise."""
+    if not isinstance(value, np.ndarray) or not has_floats(value) or not np.isnan(value).any():
         return value
-    unspecified = ~np.isfinite(value) if infinity else np.isnan(value)
-    return (
-        np.where(unspecified, value.dtype.type(1e4 * sign), value) if unspecified.any() else value
-    )
+    return np.where(np.isnan(value), value.dtype.type(1e4 * sign), value)
 
 
 def after_cast(source: Value, result: Value, sign: int) -> Value:
@@ -99,8 +90,7 @@ def after_cast(source: Value, result: Value, sign: int) -> Value:
         return np.where(fits_in(source, result), result, extreme)
     if has_floats(result) and result.itemsize < source.itemsize:
         unit = NOISE_BY_TYPE.get(name, 0.01)
-        result = shaken(result, np.random.default_rng(0), unit * sign)
-        return made_finite(result, sign, infinity=bool(np.isfinite(source).all()))
+        return shaken(result, np.random.default_rng(0), unit * sign)
     return result
 
 
@@ -109,3 +99,20 @@ def fits_in(source: Array, result: Array) -> Array:
         return np.asarray(True)
     (low, high), wide = integer_limits(name), source.astype(np.float64)
     return np.asarray((wide > low - 1.0) & (wide < high + 1.0))
+
+
+def unrounded(method: Method, scope: Scope, node: PlacedNode, arguments: Values) -> Values:
+    """In float32, where the model has a narrower float."""
+    if node.op in ("DequantizeLinear", "QuantizeLinear") or node.bodies:
+        return method(scope, node, arguments)
+    wide = {
+        name: np.asarray(value, np.float32)
+        if has_floats(value) and np.asarray(value).itemsize == 2
+        else value
+        for name, value in arguments.items()
+    }
+    results = method(scope, node, wide)
+    source, first = next(iter(wide.values()), None), node.outputs[0]
+    if node.op == "Cast" and has_floats(source) and has_floats(results[first]):
+        return {first: np.asarray(source, np.result_type(np.asarray(results[first]), np.float32))}
+    return results

@@ -62,7 +62,7 @@ class Plain:
     def results(
         self, scope: Scope, node: PlacedNode, arguments: Values, method: Method | None = None
     ) -> Values:
-        if node.op == "If" or scope.is_function(node):
+        if (node.op == "If" or scope.is_function(node)) and self.inner_scopes(scope, node):
             body = self.body_run(scope, node, arguments)
             results = self.evaluate(body.whole(), arguments, method)
             return dict(zip(node.outputs, (results[name] for name in body.outputs), strict=True))
@@ -101,7 +101,9 @@ class Plain:
             outputs = [onnx.ValueInfoProto(name=names[name]) for name in node.outputs]
             graph = helper.make_graph([renamed(node, names)], "node", inputs, outputs, weights)
             session = self.subject.load(
-                scope.model_of(graph, bool(node.bodies)).SerializeToString()
+                scope.model_of(
+                    graph, bool(node.bodies) or scope.is_function(node)
+                ).SerializeToString()
             )
             if not embedded:
                 self.sessions[key] = session

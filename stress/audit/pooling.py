@@ -11,14 +11,18 @@ from stress.tensors.types import Array
 POOLS = ("MaxPool", "AveragePool", "LpPool")
 
 
-def pooled(node: PlacedNode, x: Array) -> Array:
+def windows(node: PlacedNode, shape: tuple[int, ...]) -> list[tuple[Array, int]]:
     kernel = node.attribute("kernel_shape")
     ones = [1] * len(kernel)
     strides, dilations = node.attribute("strides", ones), node.attribute("dilations", ones)
-    axes = [
-        window_positions(node, axis, x.shape[2 + axis], *sizes)
+    return [
+        window_positions(node, axis, shape[2 + axis], *sizes)
         for axis, sizes in enumerate(zip(kernel, strides, dilations, strict=True))
     ]
+
+
+def pooled(node: PlacedNode, x: Array) -> Array:
+    kernel, axes = node.attribute("kernel_shape"), windows(node, x.shape)
     shape = (*x.shape[:2], *(len(positions) for positions, _ in axes))
     is_max, power = node.op == "MaxPool", node.attribute("p", 2)
     total, counts = np.full(shape, -np.inf if is_max else 0.0), np.zeros(shape[2:])

@@ -5,12 +5,14 @@ above rounding in every inexact node, and what that noise can move is allowed to
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
-from stress.audit.noise import NOISE_BY_TYPE, has_floats, with_noise
+from stress.audit.noise import NOISE_BY_TYPE, has_floats, unrounded, with_noise
 from stress.audit.plain import Method, Plain
 from stress.graph.pieces import Piece, PlacedNode, Scope
 from stress.schema.facts import Difference
@@ -33,6 +35,8 @@ SINGLE = Precision(1e-3, NOISE_BY_TYPE["float32"])
 HALF = Precision(2e-2, NOISE_BY_TYPE["float16"])  # also what devices use by default, as TF32
 EIGHT_BITS = Precision(8e-2, 1e-2)  # bfloat16, and products with low-bit weights
 
+NARROW_FLOATS = {TensorProto.FLOAT16: HALF, TensorProto.BFLOAT16: EIGHT_BITS}
+
 
 class Dispute(NamedTuple):
     differences: list[Difference]
@@ -50,7 +54,9 @@ def precision_of(
             own = SINGLE if tensor.itemsize > 2 else HALF if name == "float16" else EIGHT_BITS
             found, largest = max(found, own), max(largest, tensor.size)
     for node in nodes:
-        if has_low_bit_weights(scope, node):
+        if node.op == "Cast" and node.attribute("to") in NARROW_FLOATS:
+            found = max(found, NARROW_FLOATS[node.attribute("to")])
+        if is_quantized_on_one_side(scope, node):
             found = EIGHT_BITS  # the runtime then quantizes the other side too, by design
         if node.op in ("DFT", "STFT"):  # each bin's error follows the largest bin
             found = max(found, found._replace(relative=HALF.relative))
@@ -59,11 +65,12 @@ def precision_of(
     return found
 
 
-def has_low_bit_weights(scope: Scope, node: PlacedNode) -> bool:
-    if node.op not in ("MatMul", "Gemm"):
+def is_quantized_on_one_side(scope: Scope, node: PlacedNode) -> bool:
+    if node.op not in ("MatMul", "Gemm", "Conv", "ConvTranspose"):
         return node.op == "MatMulNBits"
-    left, right = (getattr(scope.producers.get(n), "op", "") for n in node.proto.input[:2])
-    return right == "DequantizeLinear" != left
+    makers = (getattr(scope.producers.get(name), "op", "") for name in node.proto.input[:2])
+    data, weights = (maker == "DequantizeLinear" for maker in makers)
+    return data != weights and (data or node.op in ("MatMul", "Gemm"))
 
 
 def allowance(expected: Array, precision: Precision, steps: int = 0) -> Array:
@@ -150,6 +157,9 @@ class Judge:
             ]
         except Exception:  # so even rounding can change the shapes in it
             return None
+        if precision != SINGLE:  # the runtime may keep more bits between nodes than they say
+            with suppress(Exception):
+                noisy.append(self.plain.evaluate(piece, inputs, partial(unrounded, method)))
         found: list[Difference] = []
         allowed = {}
         for name, value in expected.items():
@@ -170,15 +180,19 @@ class Judge:
 
 def allowing_noise(expected: Array, runs: list[Array], precision: Precision) -> Array:
     allowed = allowance(expected, precision)
+    with np.errstate(all="ignore"):
+        runs = [run.astype(runs[0].dtype) for run in runs]
     if not runs or not all(are_alike(runs[0], run) for run in runs):
         return np.full(expected.shape, np.inf)
     if not are_alike(expected, runs[0]):
         return allowed
     moved = np.maximum.reduce([gap_between(runs[0], run) for run in runs[1:]])
+    # Quantized values are graded too. A class, a position or a truth value has no "near".
+    is_graded = has_floats(expected) or (expected.itemsize <= 2 and expected.dtype != bool)
     is_large = (moved > allowed / 4) & np.isfinite(moved)
-    if np.count_nonzero(is_large) > DENSE * moved.size and has_floats(expected):
+    if np.count_nonzero(is_large) > DENSE * moved.size and is_graded:
         moved = np.maximum(moved, np.max(moved, where=is_large, initial=0))
-    if not has_floats(expected) and expected.itemsize > 2:  # a class or a position has no "near"
+    if not is_graded:
         moved = np.where(moved > 0, np.inf, 0)
     return np.asarray(allowed + NOISE_MARGIN * moved)
 

@@ -16,6 +16,7 @@ from stress.audit.survey import OutOfTime
 from stress.audit.symptoms import Experiment
 from stress.runtime.values import is_plain_tensor
 from stress.system.limits import cpu_budget
+from stress.tensors.differences import tensors_in
 
 QUICK_NODE_S, DEEP_NODE_SHARE = 0.1, 0.05  # that the reference may spend on one node
 HARD_ROUNDS, TRIAL_SHARE, LEAST_TRIAL_S = 3, 0.1, 2.0
@@ -110,6 +111,12 @@ def survivors(
         returned, crash = auditor.subject.apart(content, [c.inputs for c in waiting], limit_s)
         if crash:
             auditor.explain_crash(waiting[returned], crash)
-        yield from waiting[:returned]
+        for case in waiting[:returned]:
+            # Our second opinion must not be what crashes, as it may on empty tensors.
+            has_empty = not all(array.size for array in tensors_in(case.inputs))
+            if not (
+                has_empty and auditor.subject.plain().apart(content, [case.inputs], limit_s).crash
+            ):
+                yield case
         # The one that the time ran out on gets a whole turn, unless it has had one.
         waiting = waiting[returned + bool(crash or not returned) :]

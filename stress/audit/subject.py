@@ -36,7 +36,12 @@ class Subject(NamedTuple):
     def plain(self) -> "Subject":
         """Unoptimized, on one thread of the CPU."""
         on_cpu = self.with_plan(
-            optimization="none", provider_options={}, session_config={}, device_id=None
+            optimization="none",
+            provider="cpu",
+            provider_library=None,
+            provider_options={},
+            session_config={},
+            device_id=None,
         )
         return on_cpu._replace(settings=SessionSettings((CPU,), 1, False, throwaway=True))
 

@@ -128,7 +128,7 @@ class Surveyor:
         self, scope: Scope, node: PlacedNode, given: Values, arguments: Values
     ) -> Iterator[Suspect]:
         """With the inputs that they get; for a loop, those of its first round."""
-        if not (node.bodies or scope.is_function(node)):
+        if not self.plain.inner_scopes(scope, node):
             return
         body = self.plain.body_run(scope, node, arguments)
         taken = [arguments.get(name) for name in node.proto.input]

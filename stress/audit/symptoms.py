@@ -69,6 +69,7 @@ class Experiments:
         with suppress(Exception):
             found[PLAIN] = self.plain.evaluate(piece, inputs)
             if len(piece.nodes) <= MOST_REFERENCE_NODES:
+                self.reference.has_answered.clear()
                 answer = self.plain.evaluate(piece, inputs, self.by_reference)
                 if asked := len(self.reference.has_answered.intersection(piece.nodes)):
                     found[REFERENCE + " (in part)" * (asked < len(piece.nodes))] = answer

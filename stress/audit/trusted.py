@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from stress.audit.noise import EXACT
+from stress.audit.pooling import windows
 from stress.graph.pieces import PlacedNode, Scope
 from stress.tensors.types import Array, Values
 
@@ -15,7 +17,7 @@ ALWAYS = """
     HammingWindow HannWindow HardSigmoid HardSwish Identity InstanceNormalization IsInf IsNaN LRN
     LSTM LayerNormalization LeakyRelu Less LessOrEqual LinearAttention Log LpNormalization MatMul
     MatMulInteger Max Mean MeanVarianceNormalization Min Mish Mod Mul Neg NonMaxSuppression
-    NonZero Not Or PRelu Pad Pow QLinearConv QLinearMatMul QuantizeLinear RMSNormalization RNN
+    NonZero Not Or PRelu Pad Pow QLinearConv QLinearMatMul RMSNormalization RNN
     Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
     ReduceProd ReduceSum ReduceSumSquare Relu Reshape ReverseSequence RotaryEmbedding Round STFT
     Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice Softplus Softsign SpaceToDepth Split
@@ -23,6 +25,7 @@ ALWAYS = """
     Transpose Trilu Unique Unsqueeze Where Xor
 """
 TRUSTED = set(ALWAYS.split())
+TAKE_INFINITY = ("Add", "Sub", "Softmax")  # as masks
 # Its early forms of these are missing or wrong, and the later ones mean the same.
 EVALUATED_AT_OPSET = {"BatchNormalization": 15, "DequantizeLinear": 21, "QuantizeLinear": 21}
 
@@ -36,21 +39,24 @@ def is_trusted(scope: Scope, node: PlacedNode, arguments: Values, results: Value
         return False
     if not all(isinstance(value, np.ndarray) for value in arguments.values()):
         return False
+    if not isinstance(results[node.outputs[0]], np.ndarray):
+        return False
     given = [np.asarray(arguments.get(name, ())) for name in node.proto.input]
-    result = (
-        np.asarray(results[node.outputs[0]]) if node.op in ("Cast", "CastLike", "Resize") else None
-    )
+    result = np.asarray(results[node.outputs[0]])
+    has_infinity = any(each.dtype.kind == "f" and np.isinf(each).any() for each in given)
+    if has_infinity and node.op not in EXACT and node.op not in TAKE_INFINITY:
+        return False
     match node.op:
+        case "QuantizeLinear":  # it saturates only after a cast to int32
+            return bool(np.abs(given[0]).max(initial=0) < 1e9 * float(np.abs(given[1]).min()))
         case "Softmax" | "LogSoftmax" | "Hardmax":  # earlier opsets flatten from the axis on
             return scope.opset >= 13 or node.attribute("axis", 1) in (-1, given[0].ndim - 1)
-        case "Cast" | "CastLike" if result is not None:
+        case "Cast" | "CastLike":
             return is_specified_cast(given[0], result)
-        case "Resize" if result is not None:
+        case "Resize":
             return scope.opset >= 11 and has_exact_ratios(node, given, result)
         case "MaxPool" | "AveragePool" | "LpPool":
-            is_explicit = node.attribute("auto_pad", b"NOTSET") == b"NOTSET"
-            has_both = any(node.attribute("pads", ())) or node.attribute("ceil_mode")
-            return len(node.outputs) == 1 and (is_explicit or not has_both)
+            return is_specified_pooling(scope, node, given[0], result)
         case "ConvTranspose":
             return not node.attribute("output_shape")
         case "GridSample":
@@ -70,6 +76,17 @@ def is_specified_cast(source: Array, result: Array) -> bool:
     """Text and the narrowest types are written and rounded in more than one way."""
     return (
         source.dtype.kind in "biuf" and result.dtype.kind in "biuf" and result.dtype.isbuiltin == 1
+    )
+
+
+def is_specified_pooling(scope: Scope, node: PlacedNode, x: Array, result: Array) -> bool:
+    rounds_up = node.attribute("ceil_mode")
+    if node.attribute("auto_pad", b"NOTSET") != b"NOTSET":
+        return len(node.outputs) == 1 and not (rounds_up or any(node.attribute("pads", ())))
+    # Only opset 22 says whether a last window that starts in the padding counts.
+    sizes = tuple(len(positions) for positions, _ in windows(node, x.shape))
+    return len(node.outputs) == 1 and (
+        not rounds_up or scope.opset >= 22 or sizes == result.shape[2:]
     )
 
 

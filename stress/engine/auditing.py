@@ -19,6 +19,7 @@ from stress.runtime.ort_format import is_ort_format
 from stress.runtime.providers import without_graph_capture
 from stress.runtime.settings import SessionSettings
 from stress.schema.audits import AuditInfo
+from stress.schema.errors import own_fault
 from stress.schema.facts import BATCH_PLACES, FIRST_NEW, Phase, sample_name
 from stress.schema.messages import Audited
 from stress.schema.units import MB
@@ -73,6 +74,14 @@ class ModelAudit:
         return auditor
 
     def run(self, load_s: float) -> None:
+        """A graph that is too much for us must not end a soak. The verdict then says so."""
+        try:
+            self.audit(load_s)
+        except Exception as error:
+            self.tell(AuditInfo(skipped=own_fault(error)))
+        self.log.hold_for_a_crash(None)
+
+    def audit(self, load_s: float) -> None:
         plan, started = self.context.plan, time.monotonic()
         if not (auditor := self.auditor()):
             self.tell(AuditInfo(skipped="an .ort file does not hold the original graph"))
@@ -105,6 +114,7 @@ class ModelAudit:
 
     def note_case(self, case: Case) -> None:
         self.sample = NO_SAMPLE if case.sample is None else case.sample
+        self.log.hold_for_a_crash(case.inputs if case.sample is None else None)
 
     def tell(self, info: AuditInfo) -> None:
         self.context.send(Audited(self.index, info))

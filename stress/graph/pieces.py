@@ -147,7 +147,11 @@ class Scope:
         """Its subgraphs by attribute, or the body of the function that it calls."""
         bodies = node.bodies
         if self.is_function(node):
-            bodies = {node.op: self.function_body(node)}
+            body = self.function_body(node)
+            is_inlined = all(
+                (n.domain, n.op_type) != (node.proto.domain, node.op) for n in body.node
+            )
+            bodies = {node.op: body} if is_inlined else {}  # its opsets are not the model's
         return {
             name: Scope(self.model, body, self.folder, (*node.place, number), self)
             for number, (name, body) in enumerate(bodies.items())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jinja2
 import msgspec
 
-from stress.report import charts, words
+from stress.report import audit_figures, charts, words
 from stress.schema.histogram import Histogram
 from stress.schema.report import ModelReport, Report
 from stress.schema.units import MB, figure, printable, show_clock, show_ms
@@ -71,8 +71,32 @@ def spread(histogram: Histogram) -> Chart:
     )
 
 
-def model_charts(model: ModelReport, end: float) -> list[Chart]:
-    found = []
+def local_errors(errors: Sequence[float], faults: Sequence[float]) -> Chart:
+    width, span = (RIGHT - LEFT) / len(errors), BOTTOM - TOP
+
+    def y(error: float) -> float:
+        return round(BOTTOM - span * audit_figures.error_height(error), 1)
+
+    return Chart(
+        "Audit: relative error along the graph",
+        [(LEFT + (RIGHT - LEFT) * share, f"{share:.0%}") for share in (0, 0.25, 0.5, 0.75, 1)],
+        [(y(10.0**power), f"1e{power}" if power else "1") for power in range(-8, 1, 2)],
+        {},
+        [round(LEFT + (RIGHT - LEFT) * position, 1) for position in faults],
+        [
+            (round(LEFT + n * width, 1), y(e), 0.8 * width, f"{e:g}")
+            for n, e in enumerate(errors)
+            if e
+        ],
+    )
+
+
+def model_charts(report: Report, model: ModelReport) -> list[Chart]:
+    found, end = [], report.seconds
+    if model.audit and any(model.audit.errors):
+        own = (f.failure for f in report.findings if (f.model, f.host) == (model.name, model.host))
+        faults = [each.diagnosis.position for each in own if each and each.diagnosis]
+        found.append(local_errors(model.audit.errors, faults))
     if points := model.series:
         failures = [point.t for point in points if point.failures]
         rate = {"throughput": [(point.t, point.throughput_per_s) for point in points]}
@@ -114,8 +138,9 @@ def to_html(report: Report) -> bytes:
     page = environment.from_string(template).render(
         report=report,
         words=words,
+        figures=audit_figures,
         show_clock=show_clock,
-        sections=[(m, model_charts(m, report.seconds)) for m in (*report.combined, *charted)],
+        sections=[(m, model_charts(report, m)) for m in (*report.combined, *charted)],
         usage=usage_charts(report),
         plan=msgspec.json.format(msgspec.json.encode(report.plan)).decode(),
         box={"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM},

@@ -1,6 +1,7 @@
 """Keep the first few failures of a model as evidence, and count the rest."""
 
 import math
+import os
 import re
 import threading
 from collections import Counter
@@ -20,7 +21,7 @@ from stress.system.status import NO_SAMPLE
 from stress.tensors.differences import size_of
 from stress.tensors.formats import write_npz
 from stress.tensors.types import Values, copy_of
-from stress.workload.checker import Fault
+from stress.workload.checker import Fault, without
 from stress.workload.episodes import Step
 
 KEPT_PER_KIND = 3
@@ -132,10 +133,21 @@ class FailureLog:
         return group
 
     def new_bundle(self, kind: FailureKind, inputs: Values) -> tuple[str, Path] | None:
-        own = {name: value for name, value in inputs.items() if name != OFFSET}
         with self.lock:
-            bundle = self.save(kind, {"inputs": own})
+            bundle = self.save(kind, {"inputs": without(inputs, [OFFSET])})
         return (bundle, self.folder / bundle) if bundle and self.folder else None
+
+    def hold_for_a_crash(self, inputs: Values | None) -> None:
+        """For inputs that the supervisor could not build again. None removes them."""
+        if not self.folder:
+            return
+        file = self.folder / f"failures/{self.model.folder_name}-crash/inputs.npz"
+        with suppress(OSError):
+            if inputs is not None:
+                write_npz(file, without(inputs, [OFFSET]))
+            else:
+                file.unlink()
+                os.removedirs(file.parent)
 
     def is_worst_miss(self, fault: Fault) -> bool:
         """The tolerance that a finding suggests must cover every miss, not only those kept."""

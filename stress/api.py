@@ -5,13 +5,14 @@ import re
 import signal
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stress.planning.arguments import ModelArgument, plan_from_arguments
+from stress.planning.audits import BUDGET_S, audit_plan
 from stress.runtime.environments import interpreter_for
 from stress.schema.errors import InputError
 from stress.schema.plan import Plan
@@ -36,8 +37,27 @@ def run(
 
     Raises InputError, with the command line's message, if the run cannot start.
     """
+    return carry_out(models, options, out, lambda plan: plan)
+
+
+def audit(
+    *models: ModelArgument, out: str | os.PathLike[str] | None = None, **options: Any
+) -> Report:
+    """The deep audit, with the arguments of `run`. `duration` is its budget."""
+    options["duration"] = options.get("duration") or BUDGET_S
+    return carry_out(
+        models, options, out, lambda plan: audit_plan(plan, plan.duration_s or BUDGET_S)
+    )
+
+
+def carry_out(
+    models: Sequence[ModelArgument],
+    options: dict[str, Any],
+    out: str | os.PathLike[str] | None,
+    adapt: Callable[[Plan], Plan],
+) -> Report:
     with tempfile.TemporaryDirectory(prefix="modelstress-") as scratch:
-        plan = plan_from_arguments(models, options, Path(scratch))
+        plan = adapt(plan_from_arguments(models, options, Path(scratch)))
         if not isinstance(out, str | os.PathLike | None) or "\0" in str(out):
             raise InputError(f"out: expected the path of a folder, found {out!r}.")
         fetch_runtimes(plan, announce=lambda line: None)

@@ -61,6 +61,9 @@ def variant(model, values, attributes):
     for name, choices in attributes.items():
         if rng.random() < 0.3:
             own[name] = choices[rng.integers(len(choices))]
+    for name, each in own.items():
+        if each.type == onnx.AttributeProto.INT and name != "to" and rng.random() < 0.15:
+            own[name] = helper.make_attribute(name, each.i ^ 1)
     model.graph.node[0].CopyFrom(
         onnx.NodeProto(
             op_type=node.op_type,
@@ -77,6 +80,11 @@ def variant(model, values, attributes):
             if position == 0 and rng.random() < 0.5:
                 shape[2:] += rng.integers(0, 4, len(shape[2:]))
             values[name] = np.asarray(rng.normal(mean, spread, shape)).astype(value.dtype)
+        elif value.dtype == np.int64 and position and value.size <= 8 and rng.random() < 0.3:
+            values[name] = np.asarray(value + rng.choice([-9, -2, -1, 0, 0, 1, 2, 9], value.shape))
+    if rng.random() < 0.2:
+        kind = rng.choice(["int32", "int64", "uint8", "int8", "float16", "float64"])
+        values = {n: v.astype(kind) if v.dtype == np.float32 else v for n, v in values.items()}
     return model, values
 
 

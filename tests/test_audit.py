@@ -205,3 +205,24 @@ def test_our_pooling_is_the_runtimes(op, axes):
     x = weights(2, 3, *(7, 8, 9)[: len(axes)])
     theirs = plain.evaluate(scope.whole(), {"x": x})["y"]
     np.testing.assert_allclose(pooled(scope.nodes[0], x), theirs, atol=1e-5)
+
+
+def test_what_the_reference_gets_wrong_or_the_specification_leaves_open_passes(cli, tmp_path):
+    text = """(float[1,4,5,5] x, uint8[1,1,56,56] picture)
+        => (float[1,4,7,7] y, uint8[1,1,2,2] small, float[1,4,5,3] top, float[1,4,5,1] cut) {
+        y = ConvTranspose<group=2>(x, w, bias) small = Resize<mode="linear">(picture, "", "", sizes)
+        top, where = TopK<sorted=0>(x, k) cut = Slice(x, start, end, k, back) }"""
+    numbers = {"sizes": [1, 1, 2, 2], "k": [3], "start": [-100], "end": [-200], "back": [-1]}
+    given = {name: np.array(value) for name, value in numbers.items()}
+    model = write_model(tmp_path / "m.onnx", text, w=weights(4, 2, 3, 3), bias=weights(4), **given)
+    cli(model, "-c", 2).passed()
+
+
+def test_a_coarse_quantization_that_the_runtime_drops_is_no_rounding(cli, tmp_path):
+    text = """(float[64] x) => (float[64] y) {
+        a = QuantizeLinear(x, coarse, zero) b = DequantizeLinear(a, coarse, zero)
+        c = QuantizeLinear(b, fine, zero) y = DequantizeLinear(c, fine, zero) }"""
+    for coarse, code in ((0.5, 1), (0.015, 0)):
+        scales = {"coarse": np.array(coarse, np.float32), "fine": np.array(0.01, np.float32)}
+        model = write_model(tmp_path / "m.onnx", text, zero=np.array(0, np.uint8), **scales)
+        assert cli(model, "-c", 2).code == code

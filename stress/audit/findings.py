@@ -11,7 +11,7 @@ from stress.audit.evidence import sketches, write_evidence
 from stress.audit.plain import arguments_of
 from stress.audit.shrinking import LARGEST_WEIGHTS, Shown, shrink, widenings
 from stress.audit.subject import Subject
-from stress.audit.survey import Surveyor, Suspect
+from stress.audit.survey import Surveyor, Suspect, bodies_run
 from stress.audit.symptoms import REFERENCE, Experiment, Experiments, Sighting, error_of
 from stress.graph.pieces import Piece
 from stress.schema.audits import Diagnosis, Symptom
@@ -134,7 +134,7 @@ class Findings:
         with suppress(Exception):
             arguments = arguments_of(scope, node, values)
             given = shown.piece.inputs_from(values)
-            for body, inputs in self.surveyor.bodies_run(scope, node, given, arguments):
+            for body, inputs in bodies_run(self.experiments.plain, scope, node, given, arguments):
                 if sighting := experiment(subject, body, body.inputs_from(inputs)):
                     inner = self.experiments.plain.all_tensors(body, inputs)
                     return self.smallest(subject, experiment, Shown(body, sighting), inner)

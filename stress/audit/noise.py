@@ -32,7 +32,9 @@ def with_noise(
 ) -> Values:
     """Each seed runs with both signs, so that a near tie is pushed either way."""
     rng = np.random.default_rng([seed, *node.place])
-    quantizes = "QuantizeLinear" in node.op or node.op.startswith("QLinear")
+    quantizes = is_quantizer(node) and not (
+        node.op == "QuantizeLinear" and is_quantized_again(scope, node)
+    )
     is_exact = node.op in EXACT or not any(map(has_floats, arguments.values()))
     given = arguments
     if not (quantizes or is_exact or node.op in NOISE_ON_OUTPUTS_ONLY):
@@ -42,9 +44,26 @@ def with_noise(
         return {first: after_cast(arguments[node.inputs[0]], results[first], sign)}
     if quantizes:
         return results | {first: stepped(np.asarray(results[first]), rng, sign)}
+    if node.op == "TopK" and not node.attribute("sorted", 1):  # any order is right
+        axis = node.attribute("axis", -1)
+        return {name: np.roll(np.asarray(value), sign, axis) for name, value in results.items()}
     if not is_exact:
         results = {name: shaken(value, rng, noise * sign) for name, value in results.items()}
     return {name: without_nan(value, sign) for name, value in results.items()}
+
+
+def is_quantizer(node: PlacedNode) -> bool:
+    return node.op in ("QuantizeLinear", "DynamicQuantizeLinear") or node.op.startswith("QLinear")
+
+
+def is_quantized_again(scope: Scope, node: PlacedNode) -> bool:
+    """Then the later step is allowed for. A coarser one before it would excuse anything."""
+    return any(
+        is_quantizer(later)
+        for user in scope.users_of(node)
+        if user.op == "DequantizeLinear"
+        for later in scope.users_of(user)
+    )
 
 
 def has_floats(value: Value) -> bool:

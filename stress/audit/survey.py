@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stress.audit.coverage import Coverage
+from stress.audit.noise import is_quantizer
 from stress.audit.plain import Plain, arguments_of, signature, with_spent_tensors
 from stress.audit.reference import SMALL_NODE, Reference
 from stress.audit.rounding import Judge, is_close, precision_of, relative_error
@@ -75,7 +76,7 @@ class Surveyor:
         node, scope, inputs = stretch.nodes[-1], stretch.scope, stretch.inputs_from(survey.values)
         tensors = [*inputs.values(), *ours.values()]
         precision = precision_of(scope, stretch.nodes, tensors, self.judge.on_device)
-        steps = int("QuantizeLinear" in node.op or node.op.startswith("QLinear"))
+        steps = int(is_quantizer(node))
         is_fine = all(is_close(value, seen[n], precision, steps) for n, value in ours.items())
         if not is_fine and self.judge.dispute(stretch, inputs, ours, seen):
             survey.suspects.append(Suspect(scope.cut(stretch.nodes), survey.values))
@@ -92,7 +93,7 @@ class Surveyor:
         arguments = arguments_of(scope, node, survey.values)
         given = {name: value for name, value in arguments.items() if name not in scope.constants}
         with suppress(Exception):
-            survey.bodies += self.bodies_run(scope, node, given, arguments)
+            survey.bodies += bodies_run(self.plain, scope, node, given, arguments)
         if self.plain.is_opaque(scope, node):
             return None
         try:
@@ -124,27 +125,28 @@ class Surveyor:
             self.coverage.against_reference.add(node.place)
         return theirs
 
-    def bodies_run(
-        self, scope: Scope, node: PlacedNode, given: Values, arguments: Values
-    ) -> Iterator[Suspect]:
-        """With the inputs that they get; for a loop, those of its first round."""
-        if not self.plain.inner_scopes(scope, node):
-            return
-        body = self.plain.body_run(scope, node, arguments)
-        taken = [arguments.get(name) for name in node.proto.input]
-        if node.op == "Loop":
-            taken[:2] = np.array(0, np.int64), np.array(True)
-        elif node.op == "Scan":
-            first = len(taken) - node.attribute("num_scan_inputs")
-            axes = node.attribute("scan_input_axes", [0] * len(taken))
-            taken[first:] = (
-                np.take(v, 0, a) for v, a in zip(map(np.asarray, taken[first:]), axes, strict=False)
-            )
-        elif node.op == "SequenceMap":
-            taken = [value[0] if isinstance(value, list) else value for value in taken]
-        own = dict(zip((info.name for info in body.graph.input), taken, strict=False))
-        if body.nodes:
-            yield Suspect(body.whole(), given | own)
+
+def bodies_run(
+    plain: Plain, scope: Scope, node: PlacedNode, given: Values, arguments: Values
+) -> Iterator[Suspect]:
+    """With the inputs that they get; for a loop, those of its first round."""
+    if not plain.inner_scopes(scope, node):
+        return
+    body = plain.body_run(scope, node, arguments)
+    taken = [arguments.get(name) for name in node.proto.input]
+    if node.op == "Loop":
+        taken[:2] = np.array(0, np.int64), np.array(True)
+    elif node.op == "Scan":
+        first = len(taken) - node.attribute("num_scan_inputs")
+        axes = node.attribute("scan_input_axes", [0] * len(taken))
+        taken[first:] = (
+            np.take(v, 0, a) for v, a in zip(map(np.asarray, taken[first:]), axes, strict=False)
+        )
+    elif node.op == "SequenceMap":
+        taken = [value[0] if isinstance(value, list) else value for value in taken]
+    own = dict(zip((info.name for info in body.graph.input), taken, strict=False))
+    if body.nodes:
+        yield Suspect(body.whole(), given | own)
 
 
 def stretch_to(piece: Piece, last: PlacedNode, seen: Values) -> list[PlacedNode]:

@@ -8,21 +8,20 @@ from stress.graph.pieces import PlacedNode, Scope
 from stress.tensors.types import Array, Values
 
 ALWAYS = """
-    Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh BatchNormalization
-    BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Ceil Celu
-    CenterCropPad Clip Col2Im Compress Concat ConstantOfShape Conv ConvInteger Cos Cosh CumProd
-    CumSum DFT DeformConv DepthToSpace DequantizeLinear Det Div DynamicQuantizeLinear Einsum Elu
-    Equal Erf Exp Expand EyeLike Flatten Floor GRU Gather GatherElements GatherND Gelu Gemm
-    GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GroupNormalization
-    HammingWindow HannWindow HardSigmoid HardSwish Identity InstanceNormalization IsInf IsNaN LRN
-    LSTM LayerNormalization LeakyRelu Less LessOrEqual LinearAttention Log LpNormalization MatMul
-    MatMulInteger Max Mean MeanVarianceNormalization Min Mish Mod Mul Neg NonMaxSuppression
-    NonZero Not Or PRelu Pad Pow QLinearConv QLinearMatMul RMSNormalization RNN
-    Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
-    ReduceProd ReduceSum ReduceSumSquare Relu Reshape ReverseSequence RotaryEmbedding Round STFT
-    Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice Softplus Softsign SpaceToDepth Split
-    SplitToSequence Sqrt Squeeze StringConcat Sub Sum Swish Tan Tanh ThresholdedRelu Tile TopK
-    Transpose Trilu Unique Unsqueeze Where Xor
+    Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh BitCast BitShift
+    BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Ceil Celu CenterCropPad Clip Col2Im
+    Compress Concat ConstantOfShape Conv ConvInteger Cos Cosh CumProd CumSum DFT DeformConv
+    DepthToSpace DequantizeLinear Det Div DynamicQuantizeLinear Einsum Elu Equal Erf Exp Expand
+    EyeLike Flatten Floor Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool
+    GlobalMaxPool Greater GreaterOrEqual GroupNormalization HammingWindow HannWindow HardSigmoid
+    HardSwish Identity InstanceNormalization IsInf IsNaN LRN LayerNormalization LeakyRelu Less
+    LessOrEqual LinearAttention Log LpNormalization MatMul MatMulInteger Max Mean
+    MeanVarianceNormalization Min Mish Mod Mul Neg NonMaxSuppression NonZero Not Or PRelu Pad Pow
+    QLinearConv QLinearMatMul RMSNormalization Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum
+    ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu
+    Reshape ReverseSequence RotaryEmbedding Round STFT Selu Shape Shrink Sigmoid Sign Sin Sinh
+    Size Softplus Softsign SpaceToDepth Split SplitToSequence Sqrt Squeeze StringConcat Sub Sum
+    Swish Tan Tanh ThresholdedRelu Tile Transpose Trilu Unique Unsqueeze Where Xor
 """
 TRUSTED = set(ALWAYS.split())
 TAKE_INFINITY = ("Add", "Sub", "Softmax")  # as masks
@@ -54,11 +53,20 @@ def is_trusted(scope: Scope, node: PlacedNode, arguments: Values, results: Value
         case "Cast" | "CastLike":
             return is_specified_cast(given[0], result)
         case "Resize":
-            return scope.opset >= 11 and has_exact_ratios(node, given, result)
+            rounds = result.dtype.kind != "f" and node.attribute("mode", b"nearest") != b"nearest"
+            return scope.opset >= 11 and not rounds and has_exact_ratios(node, given, result)
         case "MaxPool" | "AveragePool" | "LpPool":
             return is_specified_pooling(scope, node, given[0], result)
         case "ConvTranspose":
-            return not node.attribute("output_shape")
+            return not node.attribute("output_shape") and node.attribute("group", 1) == 1
+        case "TopK":
+            return bool(node.attribute("sorted", 1))
+        case "Slice":  # numpy does not clamp a start before the first element, going backwards
+            return len(given) < 5 or bool(
+                (given[4] > 0).all()
+                or (given[1] >= -1).all()
+                or (given[1] >= -min(given[0].shape)).all()
+            )
         case "GridSample":
             return b"cubic" not in node.attribute("mode", b"")
         case "ScatterElements" | "ScatterND":

@@ -8,6 +8,7 @@ import onnx
 from stress.audit.plain import Plain, arguments_of
 from stress.audit.reference import Reference
 from stress.audit.subject import Subject
+from stress.audit.survey import bodies_run
 from stress.audit.symptoms import error_of
 from stress.graph.pieces import Piece, Scope
 from stress.graph.proto import read_model_file
@@ -49,6 +50,8 @@ def refusing_node(plain: Plain, scope: Scope, inputs: Values) -> str | None:
                 return (
                     f"{what} No input reaches that node. Mend the model, or try another --runtime."
                 )
+            for body, given in bodies_run(plain, scope, node, values, arguments):
+                return refusing_node(plain, body.scope, given)
             Reference().valid_results(scope, node, arguments, REFERENCE_S)
             return (
                 f"{what} The input is valid, since onnx.reference runs it. Try another --runtime."

@@ -21,7 +21,10 @@ def open_or_refuse(
     except InputError as error:
         raise type(error)(f"{model.path}: {error}") from None
     except Exception as error:
-        cause, remedy = error_text(error), "Check the model and the provider's options."
+        cause, remedy = (
+            error_text(error),
+            "Check the model and its options, or try another --runtime.",
+        )
     if "IR version" in cause:
         remedy = f"Use a later --runtime, or save the model with an IR version below {ir_version}."
     elif "official support for domain" in cause:

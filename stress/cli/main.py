@@ -1,5 +1,6 @@
 """The entry point: pick the command, and turn bad input into one message."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -21,6 +22,8 @@ COMMANDS |= {"perf": "compat.perf", "mldev": "compat.mldev"}
 
 
 def main() -> int:
+    gc.set_threshold(50_000)  # at the default, imports spend a fifth of their time collecting
+    atexit.register(gc.freeze)  # and so does the exit
     try:
         return dispatch(sys.argv[1:])
     except Exception as error:  # exit 1 must always mean that a model failed

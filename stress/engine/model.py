@@ -131,7 +131,7 @@ class Model:
         if self.checker:
             with running_on(self.cpus):
                 self.new_audit(self.sessions.settings).run(self.sessions.load_ms / 1000)
-            gc.collect()
+            gc.collect()  # its sessions are in cycles
             release_freed_memory()
 
     def start(self) -> None:

@@ -1,6 +1,7 @@
 """Set an engine's process up: guard it first, then import the heavy libraries."""
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -27,6 +28,9 @@ def main() -> None:
     if sys.platform != "win32":
         faulthandler.register(signal.SIGUSR1, chain=bool(native_stack.handlers))
 
+    gc.disable()  # modules stay for good, and collections would walk them again and again
     from stress.engine.server import serve
 
+    gc.freeze()
+    gc.enable()
     serve(commands, events)

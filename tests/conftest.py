@@ -127,7 +127,8 @@ def cli(tmp_path):
 
 @pytest.fixture(scope="session")
 def cache_home(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+    own = tmp_path_factory.getbasetemp()
+    return (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
 
 
 @pytest.fixture

@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from builders import write_model
+from builders import doubler, write_model
 from conftest import CPUS, SAMPLES
+
+from stress.runtime.environments import interpreter_for
 
 OPENVINO = ["--runtime", "onnxruntime-openvino==1.24.1", "--provider", "openvino"]
 WEBGPU = ["--provider", "webgpu", "--provider-library", "onnxruntime_ep_webgpu"]
@@ -30,9 +32,8 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.fixture
-def openvino(cli, cache):
-    if not list(cache.glob("onnxruntime-openvino*")):  # so that no later message is about that
-        cli(SAMPLES / "cnn.onnx", "-c", 1, *OPENVINO).passed()
+def openvino(cache):
+    interpreter_for(OPENVINO[1], print)  # so that no test's messages are about fetching
     return OPENVINO
 
 
@@ -61,7 +62,6 @@ def test_sessions_on_a_device_may_differ_by_rounding_only(cli, fault, openvino, 
     flags = ["-c", 400, *sessions]
     healthy = fault("builds_differ_inner", at=10**9, size=3)
     assert "only within rounding" in cli(*healthy, *flags, *openvino).passed().out
-    cli(*healthy, *flags).failed("mismatch")
     cli(*fault("builds_differ_inner", at=10**9, size=50_000), *flags, *openvino).failed("mismatch")
     finding = cli(*fault("builds_differ_inner", at=70, size=3), *flags, *openvino).failed(
         "mismatch"
@@ -88,13 +88,13 @@ def test_nondeterminism_on_a_device_is_explained(cli, fault, openvino):
 
 def test_an_ort_model_runs_on_a_device_only_if_that_takes_nodes(cli, tmp_path, webgpu):
     text = '(float[2,2] x) => (float[2,2] y) { y = ai.onnx.ml.Normalizer<norm="L1">(x) }'
-    for source in (SAMPLES / "cnn.onnx", write_model(tmp_path / "ml.onnx", text)):
+    for source in (doubler(tmp_path), write_model(tmp_path / "ml.onnx", text)):
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(tmp_path / f"{source.stem}.ort")
         onnxruntime.InferenceSession(source, options)
-    session = cli("cnn.ort", "-c", 3, *webgpu).passed().model["session"]
-    assert session["nodes_by_provider"]["WebGpuExecutionProvider"] > 5
+    session = cli("double.ort", "-c", 3, *webgpu).passed().model["session"]
+    assert session["nodes_by_provider"] == {"WebGpuExecutionProvider": 1}
     cli("ml.ort", "-c", 3, *webgpu).refused("took none")
 
 

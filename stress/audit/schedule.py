@@ -34,7 +34,9 @@ def quick_audit(
     surveyor.deadline, surveyor.node_limit_s = deadline, QUICK_NODE_S
     auditor.trace_until = deadline - budget_s / 2 - 2 * load_s
     last_s = 0.0
-    for case in cases:
+    for number, case in enumerate(cases):
+        if number == 2:  # by now every node has had its turn, and the soak is waiting
+            deadline -= budget_s * 0.8
         began, needs_session = time.monotonic(), case.answers is None and not auditor.run_model
         if case.is_required:
             surveyor.deadline = max(deadline, began + budget_s / 2)

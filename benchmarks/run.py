@@ -186,7 +186,7 @@ def cases(b):
     yield "ocr_cls p50 / C loop's time", "0.9 to 1.1", lambda: b.p50("ocr_cls")
     yield "dashboard at 200x60 / --no-tui", "0.97", b.dashboard
     yield "tolerance check of 3 MB / np.allclose", "2", tolerance_check
-    yield "start-up / importing and loading", "3 at most", b.start_up
+    yield "start-up / importing and loading", "3, or 2 s more than with no audit", b.start_up
     yield (
         "overhead, 80 models / 8",
         "10 at most",

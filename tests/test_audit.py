@@ -226,3 +226,15 @@ def test_a_coarse_quantization_that_the_runtime_drops_is_no_rounding(cli, tmp_pa
         scales = {"coarse": np.array(coarse, np.float32), "fine": np.array(0.01, np.float32)}
         model = write_model(tmp_path / "m.onnx", text, zero=np.array(0, np.uint8), **scales)
         assert cli(model, "-c", 2).code == code
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cache is moved with XDG_CACHE_HOME")
+def test_a_kernel_that_is_wrong_only_in_a_later_round_of_a_loop_is_found(cli, tmp_path, cache):
+    text = """(int64[8] x) => (int64[8] y, int64[3,8] rests) {
+        y, rests = Loop(three, "", x) <body = b (int64 n, bool on, int64[8] v)
+            => (bool still, int64[8] next, int64[8] rest) {
+            still = Identity(on) rest = Mod<fmod=1>(v, seven) next = Add(v, large) }> }"""
+    numbers = {"three": np.array(3), "seven": np.array(7), "large": np.array(2**60 + 1)}
+    model = write_model(tmp_path / "m.onnx", text, **numbers)
+    finding = cli(model, "-c", 2, "--runtime", "onnxruntime==1.17.3").failed("incorrect")
+    assert finding["op_types"] == ["Mod"]

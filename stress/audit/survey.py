@@ -16,9 +16,9 @@ from stress.audit.reference import SMALL_NODE, Reference
 from stress.audit.rounding import Judge, is_close, precision_of, relative_error
 from stress.graph.pieces import Piece, PlacedNode, Scope
 from stress.tensors.differences import size_of
-from stress.tensors.types import Values
+from stress.tensors.types import Value, Values
 
-LEAST_LIMIT_S = 0.02
+LEAST_LIMIT_S, LOOP_S = 0.02, 0.2
 
 
 class OutOfTime(Exception):
@@ -93,7 +93,8 @@ class Surveyor:
         arguments = arguments_of(scope, node, survey.values)
         given = {name: value for name, value in arguments.items() if name not in scope.constants}
         with suppress(Exception):
-            survey.bodies += bodies_run(self.plain, scope, node, given, arguments)
+            for body in bodies_run(self.plain, scope, node, given, arguments):
+                survey.bodies.append(body)
         if self.plain.is_opaque(scope, node):
             return None
         try:
@@ -129,14 +130,15 @@ class Surveyor:
 def bodies_run(
     plain: Plain, scope: Scope, node: PlacedNode, given: Values, arguments: Values
 ) -> Iterator[Suspect]:
-    """With the inputs that they get; for a loop, those of its first round."""
+    """With the inputs that they get; for a scan, those of its first round."""
     if not plain.inner_scopes(scope, node):
         return
     body = plain.body_run(scope, node, arguments)
     taken = [arguments.get(name) for name in node.proto.input]
     if node.op == "Loop":
-        taken[:2] = np.array(0, np.int64), np.array(True)
-    elif node.op == "Scan":
+        yield from loop_rounds(plain, body, given, taken)
+        return
+    if node.op == "Scan":
         first = len(taken) - node.attribute("num_scan_inputs")
         axes = node.attribute("scan_input_axes", [0] * len(taken))
         taken[first:] = (
@@ -147,6 +149,27 @@ def bodies_run(
     own = dict(zip((info.name for info in body.graph.input), taken, strict=False))
     if body.nodes:
         yield Suspect(body.whole(), given | own)
+
+
+def loop_rounds(plain: Plain, body: Scope, given: Values, taken: list[Value]) -> Iterator[Suspect]:
+    """Rounds 1, 2, 4 and so on, and the last that a short time reaches."""
+    trips, condition, *carried = taken
+    names, piece = [info.name for info in body.graph.input], body.whole()
+    deadline, number = time.monotonic() + LOOP_S, 0
+    most = math.inf if trips is None else np.asarray(trips).item()
+    goes_on = most > 0 and (condition is None or np.asarray(condition).all())
+    while goes_on and body.nodes:
+        own = [np.array(number, np.int64), np.array(True), *carried]
+        inputs, number = given | dict(zip(names, own, strict=True)), number + 1
+        if is_power_of_two := number.bit_count() == 1:
+            yield Suspect(piece, inputs)
+        if any(plain.is_opaque(body, node) for node in body.nodes):
+            return
+        results = plain.evaluate(piece, inputs)
+        again, *carried = (results[name] for name in body.outputs[: 1 + len(carried)])
+        goes_on = number < most and np.asarray(again).all() and time.monotonic() < deadline
+        if not (goes_on or is_power_of_two):
+            yield Suspect(piece, inputs)
 
 
 def stretch_to(piece: Piece, last: PlacedNode, seen: Values) -> list[PlacedNode]:

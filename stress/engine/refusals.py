@@ -51,7 +51,8 @@ def refusing_node(plain: Plain, scope: Scope, inputs: Values) -> str | None:
                     f"{what} No input reaches that node. Mend the model, or try another --runtime."
                 )
             for body, given in bodies_run(plain, scope, node, values, arguments):
-                return refusing_node(plain, body.scope, given)
+                if cause := refusing_node(plain, body.scope, given):
+                    return cause
             Reference().valid_results(scope, node, arguments, REFERENCE_S)
             return (
                 f"{what} The input is valid, since onnx.reference runs it. Try another --runtime."

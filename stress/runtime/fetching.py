@@ -80,7 +80,8 @@ class Fetcher:
         self.install(pins, "--python", python, "--target", str(folder))
 
     def resolve(self, requirements: list[str], *options: str) -> str:
-        plain = ("--no-header", "--no-annotate", "--only-binary", ":all:")
+        """Left alone, uv would download a whole Python for each version that it is asked about."""
+        plain = ("--no-header", "--no-annotate", "--only-binary", ":all:", "--no-python-downloads")
         return self.uv("pip", "compile", "-", *plain, *options, given="\n".join(requirements))
 
     def install(self, pins: str, *options: str) -> None:
@@ -99,8 +100,9 @@ class Fetcher:
         )
         if not run.returncode:
             return run.stdout
-        cause = " ".join(run.stderr.split()).removeprefix("error: ")[:400].rstrip(".")
-        if NO_SOLUTION in cause and "network was disabled" not in run.stderr:
+        error = re.split(r"(?m)^error: ", run.stderr, maxsplit=1)[-1]  # warnings come before it
+        cause = " ".join(error.split())[:400].rstrip(".")
+        if NO_SOLUTION in run.stderr and "network was disabled" not in run.stderr:
             raise NoSuchRelease(f"{cause}. Use an environment with numpy 1.26 or later.")
         fill = ["modelstress", "demo", "-c", "1", "--no-tui", "--runtime", self.runtime]
         raise InputError(

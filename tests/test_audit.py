@@ -9,12 +9,14 @@ import modelstress
 import numpy as np
 import onnx
 import pytest
-from builders import weights, write_model, write_planted_model
+from builders import doubler, weights, write_model, write_planted_model
 from conftest import SAMPLES, needs_runtime
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from real_bugs import BUGS
 
+from stress.audit.auditor import Auditor
+from stress.audit.findings import Case
 from stress.audit.plain import Plain
 from stress.audit.pooling import pooled
 from stress.audit.rounding import Judge
@@ -163,6 +165,45 @@ def test_group_query_attention_gets_valid_lengths(cli, tmp_path):
     onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
     recipe = cli("m.onnx", "-c", 5, "--dim", "n=6").passed().model["samples"]["recipes"][0]
     assert [fill["values"] for fill in recipe[3:]] == [[5], [6]]
+
+
+def auditor_of(path, failures):
+    model = onnx.load(path)
+    plan, settings = ModelPlan("m", str(path)), SessionSettings((CPU,), 1)
+    subject, root = Subject(plan, settings, nullcontext, nullcontext), Scope(model, model.graph, "")
+    return Auditor(subject, root, lambda kind, inputs: None, failures.append)
+
+
+def answering(auditor, **answers):
+    auditor.run_model = lambda inputs: answers
+    return auditor
+
+
+@pytest.mark.parametrize("last", ["y = Identity(at)", "y = Reshape(at, size)"])
+def test_nodes_whose_shapes_rounding_decides_are_not_called_audited(tmp_path, last):
+    text = f"""(float[64] x) => (int64[1,n] y) {{ a = Sin(x) b = Sin(x) more = Greater(a, b)
+        all = Or(more, sure) at = NonZero(all) {last} }}"""
+    constants = {"sure": np.arange(64) < 8, "size": np.array([1, 8])}
+    path, failures = write_model(tmp_path / "m.onnx", text, **constants), []
+    for answer, audited in ((np.arange(8), 6), (np.arange(8) + 40, 0)):
+        auditor = answering(auditor_of(path, failures), y=answer[None])
+        auditor.audit(Case("sample", {"x": weights(64)}))
+        assert (auditor.coverage.info(0).against_plain, failures) == (audited, [])
+
+
+def test_a_wrong_answer_that_does_not_come_again_is_reported(tmp_path):
+    auditor = auditor_of(doubler(tmp_path), failures := [])
+    answering(auditor, y=weights(1, 4)).audit(Case("a new input", {"x": weights(1, 4)}))
+    assert [failure.kind for failure in failures] == ["incorrect"]
+
+
+def test_a_fault_that_cannot_be_shrunk_is_reported_whole(tmp_path, library, monkeypatch):
+    monkeypatch.setattr("stress.audit.findings.shrink", lambda *_: 1 / 0)
+    path = write_planted_model(tmp_path / "m.onnx", "wrong_element", size=500)
+    auditor = auditor_of(path, failures := [])
+    auditor.subject = auditor.subject.with_plan(custom_ops=(str(library),))
+    auditor.audit(Case("sample", {"x": weights(1, 32)}))
+    assert [(f.kind, f.diagnosis.op_types) for f in failures] == [("incorrect", ("Fault",))]
 
 
 def one_node(op, **attributes):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from stress.audit.coverage import Coverage
-from stress.audit.cures import Cure
+from stress.audit.cures import Cure, no_cure
 from stress.audit.findings import Case, Findings, NewBundle
 from stress.audit.plain import Plain
 from stress.audit.reference import Reference
@@ -56,7 +56,9 @@ class Auditor:
             except Exception:
                 self.explain_error(case)
                 return False
+        self.judge.undecided.clear()
         self.examine(self.model, case.inputs, answers, case)
+        self.coverage.close_input(self.judge.undecided)
         self.coverage.inputs += 1
         self.coverage.hard_inputs += case.is_hard
         return True
@@ -72,9 +74,9 @@ class Auditor:
     def audit_with(self, subject: Subject, case: Case) -> None:
         """Under other settings, end to end."""
         wrong_answer = self.experiments.wrong_answer
-        if wrong_answer(subject, self.model, case.inputs):
-            suspect = Suspect(self.model, self.plain.all_tensors(self.model, case.inputs))
-            self.findings.pursue(subject, wrong_answer, suspect, case)
+        if sighting := wrong_answer(subject, self.model, case.inputs):
+            values = self.plain.all_tensors(self.model, case.inputs)
+            self.findings.confirm(subject, wrong_answer, Shown(self.model, sighting), values, case)
 
     def explain_crash(self, case: Case, ending: str) -> None:
         """Nodes run here only once they are known to lie before the one that crashes."""
@@ -104,34 +106,42 @@ class Auditor:
             shown = Shown(alone, sighting)
         self.findings.report(self.subject, crash, shown, values, case)
 
-    def examine(self, piece: Piece, inputs: Values, answers: Values | None, case: Case) -> None:
+    def examine(self, piece: Piece, inputs: Values, answers: Values, case: Case) -> None:
         """`answers` are the runtime's, for a piece that it has run as it is."""
         survey = self.surveyor.end_to_end(piece, inputs)
         self.follow_up(survey.suspects, case)
-        is_complete = len(survey.sizes) == len(piece.nodes)
-        ours = {name: survey.values[name] for name in answers or () if name in survey.values}
-        upstream = piece.scope.leading_to(ours) if answers else []
-        self.coverage.against_plain.update(self.coverage.places_in(piece.scope, upstream))
-        precision = precision_of(piece.scope, (), ours.values(), self.judge.on_device)
-        in_doubt = answers and not all(is_close(v, answers[n], precision) for n, v in ours.items())
-        whole = Piece(piece.scope, upstream, list(ours))
+        ours = {name: survey.values[name] for name in answers if name in survey.values}
+        whole = Piece(piece.scope, piece.scope.leading_to(ours), list(ours))
+        self.coverage.compared.update(self.coverage.places_in(piece.scope, whole.nodes))
         has_time = time.monotonic() < self.trace_until
-        if in_doubt and answers and self.judge.on_device and not has_time:  # a trace would compile
-            in_doubt = bool(self.judge.dispute(whole, inputs, ours, answers))
+        in_doubt = self.is_in_doubt(whole, inputs, ours, answers, has_time)
+        is_complete = len(survey.sizes) == len(piece.nodes)
         bodies, traced = survey.bodies, dict[str, Value]()
         if in_doubt or has_time or not is_complete:
-            traced, more_bodies = self.trace(piece, inputs, survey, case)
-            bodies = bodies if is_complete else more_bodies
+            traced, reached = self.trace(piece, inputs, survey, case)
+            bodies = bodies if is_complete else reached
+        self.examine_bodies(bodies, case)
+        # If the trace gave these very bits, every step on the way to them has been judged.
+        is_traced = answers.keys() <= traced.keys() and not differences(answers, traced, None)
+        if in_doubt and not self.findings.found and (self.false_leads or not is_traced):
+            self.judge_whole(whole, inputs, ours, answers, case)
+
+    def is_in_doubt(
+        self, whole: Piece, inputs: Values, ours: Values, answers: Values, has_time: bool
+    ) -> bool:
+        precision = precision_of(whole.scope, (), ours.values(), self.judge.on_device)
+        if all(is_close(value, answers[name], precision) for name, value in ours.items()):
+            return False
+        if has_time or not self.judge.on_device:
+            return True
+        # A trace would compile the model again, so noise gets the first word.
+        return bool(self.judge.dispute(whole, inputs, ours, answers) or self.judge.undecided)
+
+    def examine_bodies(self, bodies: list[Suspect], case: Case) -> None:
         for body, values in bodies:
             if time.monotonic() < max(self.trace_until, self.surveyor.deadline):
                 with suppress(KeyError):  # an input that is left out
-                    self.examine(body, body.inputs_from(values), None, case)
-        if not (in_doubt and answers) or self.findings.found:
-            return
-        # If the trace gave these very bits, every step on the way to them has been judged.
-        is_traced = answers.keys() <= traced.keys() and not differences(answers, traced, None)
-        if self.false_leads or not is_traced:
-            self.judge_whole(whole, inputs, ours, answers, case)
+                    self.examine(body, body.inputs_from(values), {}, case)
 
     def trace(
         self, piece: Piece, inputs: Values, first: Survey, case: Case
@@ -162,10 +172,12 @@ class Auditor:
         return self.trace_model
 
     def follow_up(self, suspects: list[Suspect], case: Case) -> None:
+        """After many false leads, a suspect of several nodes is tried without its neighbours."""
         for suspect in suspects:
-            is_worth_it = self.false_leads < MOST_FALSE_LEADS or len(suspect.piece.nodes) == 1
-            if is_worth_it and not self.findings.follow_up(self.subject, suspect, case):
+            widens = self.false_leads < MOST_FALSE_LEADS or len(suspect.piece.nodes) == 1
+            if not self.findings.follow_up(self.subject, suspect, case, widens):
                 self.false_leads += 1
+                self.judge.undecided.update(() if widens else suspect.piece.nodes)
 
     def judge_whole(
         self, piece: Piece, inputs: Values, ours: Values, answers: Values, case: Case
@@ -176,9 +188,11 @@ class Auditor:
         suspect = Suspect(piece, self.plain.all_tensors(piece, inputs))
         if self.findings.pursue(self.subject, self.experiments.wrong_answer, suspect, case):
             return
-        if case.answers and (sighting := self.experiments.weigh(piece, inputs, answers)):
-            cure = Cure("provider" if self.judge.on_device else "kernel")
+        if case.is_hard:  # the model's annotations may rightly rule such an input out
+            self.judge.undecided.update(piece.nodes)
+        elif sighting := self.experiments.weigh(piece, inputs, answers):
             shown = Shown(piece, sighting._replace(text=ONLY_AS_GIVEN))
+            cure = no_cure(self.subject)
             self.findings.save(self.subject, shown, piece.inputs_from(inputs), cure, case)
 
 

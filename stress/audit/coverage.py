@@ -17,6 +17,8 @@ class Coverage:
         self.against_plain: set[Place] = set()
         self.locally: set[Place] = set()
         self.against_reference: set[Place] = set()
+        self.compared: set[Place] = set()  # these two are of the input under way
+        self.compared_locally: set[Place] = set()
         self.errors = [0.0] * min(CHART_POINTS, len(self.order))
         self.inputs = self.hard_inputs = 0
 
@@ -30,6 +32,17 @@ class Coverage:
                     yield from self.places_in(inner, inner.nodes, every_branch)
             yield node.place
 
+    def close_input(self, undecided: Iterable[PlacedNode]) -> None:
+        """A comparison that settled nothing is no audit, for a node or for those inside it."""
+        unsettled = {node.place for node in undecided}
+
+        def settled(places: set[Place]) -> set[Place]:
+            return {p for p in places if unsettled.isdisjoint(p[: n + 1] for n in range(len(p)))}
+
+        self.against_plain |= settled(self.compared | self.compared_locally)
+        self.locally |= settled(self.compared_locally)
+        self.compared, self.compared_locally = set(), set()
+
     def position(self, node: PlacedNode) -> float:
         return (self.order[node.place] + 0.5) / len(self.order)
 
@@ -40,7 +53,7 @@ class Coverage:
     def info(self, seconds: float) -> AuditInfo:
         return AuditInfo(
             len(self.order),
-            len(self.against_plain | self.locally),
+            len(self.against_plain),
             len(self.locally),
             len(self.against_reference),
             self.inputs,

@@ -20,6 +20,10 @@ class Cure(NamedTuple):
     optimizer: str | None = None
 
 
+def no_cure(subject: Subject) -> Cure:
+    return Cure("provider" if subject.settings.on_device else "kernel")
+
+
 def find_cure(subject: Subject, symptom: Symptom, works: Callable[[Subject], bool]) -> Cure:
     """`works` says whether the piece runs under other settings, and without the symptom."""
     may_be_threads = symptom in ("wrong", "varies") and subject.settings.intra_threads != 1
@@ -27,11 +31,10 @@ def find_cure(subject: Subject, symptom: Symptom, works: Callable[[Subject], boo
         return Cure("threads", "--intra-threads 1", cured)
     if symptom == "varies":  # it comes and goes, so any setting could seem to work
         return Cure("nondeterministic")
-    kernel: AuditCause = "provider" if subject.settings.on_device else "kernel"
+    cure = no_cure(subject)
     for key in CURING_SETTINGS if symptom != "unset" else ():
         if works(cured := configured(subject, key, "1")):
-            return Cure(kernel, f"--session-config {key}=1", cured)
-    cure = Cure(kernel)
+            return Cure(cure.cause, f"--session-config {key}=1", cured)
     if subject.model.optimization != "none" and works(subject.with_plan(optimization="none")):
         cure = next(optimizer_cures(subject, works))
     return cure._replace(cause="unset-memory") if symptom == "unset" else cure

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from stress.audit.cures import Cure, find_cure
+from stress.audit.cures import Cure, find_cure, no_cure
 from stress.audit.evidence import sketches, write_evidence
 from stress.audit.plain import arguments_of
 from stress.audit.shrinking import LARGEST_WEIGHTS, Shown, shrink, widenings
@@ -23,8 +23,10 @@ from stress.tensors.types import Values
 MOST_FINDINGS = 3
 SHRINK_S, REPEATS_S = 25.0, 0.5
 STEADY_RUNS = 3
+SEEN_ONCE = "A fresh session gave it, and it did not come again."
 # Saves the model's inputs, and returns the bundle's name and folder.
 NewBundle = Callable[[FailureKind, Values], tuple[str, Path] | None]
+WithValues = tuple[Shown, Values]
 
 
 class Case(NamedTuple):
@@ -60,7 +62,7 @@ class Findings:
         operators = {node.op for node in piece.nodes}
         return self.is_full or any(known <= operators for known in self.found)
 
-    def follow_up(self, subject: Subject, suspect: Suspect, case: Case) -> bool:
+    def follow_up(self, subject: Subject, suspect: Suspect, case: Case, widens: bool) -> bool:
         """A tensor inside an optimized graph may rightly differ, so the piece itself must fail."""
         if self.is_known(suspect.piece):
             return True
@@ -70,7 +72,7 @@ class Findings:
         is_opaque = partial(experiments.plain.is_opaque, piece.scope)
         return any(
             self.pursue(subject, experiments.wrong_answer, Suspect(wider, values), case)
-            for wider in widenings(piece, values, is_opaque)
+            for wider in (widenings(piece, values, is_opaque) if widens else [piece])
         )
 
     def pursue(
@@ -79,19 +81,49 @@ class Findings:
         piece, values = suspect
         if not (sighting := experiment(subject, piece, piece.inputs_from(values))):
             return False
-        if sighting.symptom == "wrong" and not self.is_steady(subject, experiment, suspect):
-            repeats = partial(self.experiments.varies, REPEATS_S, ())
-            return self.pursue(subject, repeats, suspect, case)
-        self.report(subject, experiment, Shown(piece, sighting), values, case)
+        self.confirm(subject, experiment, Shown(piece, sighting), values, case)
         return True
 
-    def is_steady(self, subject: Subject, experiment: Experiment, suspect: Suspect) -> bool:
-        inputs = suspect.piece.inputs_from(suspect.values)
-        return all(experiment(subject, suspect.piece, inputs) for _ in range(STEADY_RUNS - 1))
+    def confirm(
+        self, subject: Subject, experiment: Experiment, shown: Shown, values: Values, case: Case
+    ) -> None:
+        """A wrong answer that comes and goes needs another experiment to be shrunk with."""
+        (piece, sighting), inputs = shown, shown.piece.inputs_from(values)
+        repeats = partial(self.experiments.varies, REPEATS_S, ())
+        again = (experiment(subject, piece, inputs) for _ in range(STEADY_RUNS - 1))
+        if sighting.symptom != "wrong" or all(again):
+            self.report(subject, experiment, shown, values, case)
+        elif varying := repeats(subject, piece, inputs):
+            self.report(subject, repeats, Shown(piece, varying), values, case)
+        elif not (case.is_hard and is_unspecified(shown, values)):
+            shown = Shown(piece, sighting._replace(text=SEEN_ONCE))
+            self.save(subject, shown, inputs, Cure("nondeterministic"), case)
 
     def report(
         self, subject: Subject, experiment: Experiment, shown: Shown, values: Values, case: Case
     ) -> None:
+        """The fault is confirmed, so nothing that goes wrong in explaining it may lose it."""
+
+        def is_news() -> bool:
+            return not (
+                self.is_known(least.piece) or (case.is_hard and is_unspecified(least, inner))
+            )
+
+        least, inner, cure = shown, values, no_cure(subject)
+        with suppress(Exception):
+            least, inner = self.smallest(subject, experiment, shown, values)
+            if is_news():
+                least, inner, cure = self.cured(
+                    subject, experiment, (shown, values), (least, inner)
+                )
+        if is_news():
+            self.save(subject, least, least.piece.inputs_from(inner), cure, case)
+
+    def cured(
+        self, subject: Subject, experiment: Experiment, whole: WithValues, smallest: WithValues
+    ) -> tuple[Shown, Values, Cure]:
+        (shown, values), (least, inner) = whole, smallest
+
         def cures(piece: Piece, values: Values, other: Subject) -> bool:
             inputs = piece.inputs_from(values)
             is_shown = shown.sighting.symptom != "error" and experiment(other, piece, inputs)
@@ -104,22 +136,17 @@ class Findings:
             )
 
         symptom, cures_it_all = shown.sighting.symptom, partial(cures, shown.piece, values)
-        least, inner = self.smallest(subject, experiment, shown, values)
-        if self.is_full or frozenset(node.op for node in least.piece.nodes) in self.found:
-            return
-        if case.is_hard and is_unspecified(least, inner):
-            return
         cure = find_cure(subject, symptom, partial(cures, least.piece, inner))
         # Shrinking can slip from one fault to another, whose cure would not help this model.
         has_slipped = cure.cured and not cures_it_all(cure.cured)
         if has_slipped and (better := find_cure(subject, symptom, cures_it_all)).cured:
             cure = better
             least, inner = self.smallest(subject, with_the_same_cure, shown, values)
-        self.save(subject, least, least.piece.inputs_from(inner), cure, case)
+        return least, inner, cure
 
     def smallest(
         self, subject: Subject, experiment: Experiment, shown: Shown, values: Values
-    ) -> tuple[Shown, Values]:
+    ) -> WithValues:
         """It goes on into a subgraph or function, if that shows the fault too."""
 
         def test(piece: Piece) -> Sighting | None:
@@ -148,7 +175,7 @@ class Findings:
         weight_bytes = piece.scope.constant_bytes(piece.taken)
         bundle, has_model = self.new_bundle(kind, case.inputs), False
         if bundle and weight_bytes <= LARGEST_WEIGHTS:
-            with suppress(OSError, TypeError):  # a full disk costs the evidence, not the finding
+            with suppress(Exception):  # a full disk costs the evidence, not the finding
                 write_evidence(bundle[1], subject, shown, inputs)
                 has_model = True
         diagnosis = Diagnosis(

@@ -97,9 +97,7 @@ class Plain:
             weights = [
                 numpy_helper.from_array(np.asarray(arguments[n]), names[n]) for n in embedded
             ]
-            inputs = [value_info(name, value, sized=False) for name, value in fed.items()]
-            outputs = [onnx.ValueInfoProto(name=names[name]) for name in node.outputs]
-            graph = helper.make_graph([renamed(node, names)], "node", inputs, outputs, weights)
+            (graph := graph_of(node, names, fed)).initializer.extend(weights)
             session = self.subject.load(
                 scope.model_of(
                     graph, bool(node.bodies) or scope.is_function(node)
@@ -123,16 +121,16 @@ def signature(node: PlacedNode, arguments: Values) -> object:
     return proto.domain, node.op, attributes, positions, types, containers, outputs
 
 
-def renamed(node: PlacedNode, names: dict[str, str]) -> onnx.NodeProto:
+def graph_of(node: PlacedNode, names: dict[str, str], fed: Values) -> onnx.GraphProto:
+    """The node alone, with its tensors under other `names`, for inputs of any size."""
     proto = node.proto
-    inputs, outputs = ([names.get(n, "") for n in side] for side in (proto.input, proto.output))
-    return onnx.NodeProto(
-        op_type=node.op,
-        domain=proto.domain,
-        input=inputs,
-        output=outputs,
-        attribute=proto.attribute,
+    taken, made = ([names.get(n, "") for n in side] for side in (proto.input, proto.output))
+    renamed = onnx.NodeProto(
+        op_type=node.op, domain=proto.domain, input=taken, output=made, attribute=proto.attribute
     )
+    inputs = [value_info(name, value, sized=False) for name, value in fed.items()]
+    outputs = [onnx.ValueInfoProto(name=names[name]) for name in node.outputs]
+    return helper.make_graph([renamed], "node", inputs, outputs)
 
 
 def arguments_of(scope: Scope, node: PlacedNode, values: Values) -> Values:

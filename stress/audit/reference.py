@@ -18,7 +18,7 @@ from onnx import helper, numpy_helper
 from onnx.shape_inference import infer_shapes
 
 from stress.audit.noise import EXACT, fits_in, has_floats
-from stress.audit.plain import Method, Plain, arguments_of, renamed, signature
+from stress.audit.plain import Method, Plain, arguments_of, graph_of, signature
 from stress.audit.pooling import POOLS, pooled
 from stress.audit.rounding import allowance, are_alike, gap_between, is_close, precision_of
 from stress.audit.trusted import is_trusted, opset_for
@@ -51,9 +51,8 @@ class Reference:
     def __init__(self) -> None:
         self.evaluators: dict[object, Any] = {}
         self.has_answered: set[PlacedNode] = set()
-        self.slow: dict[
-            str, tuple[int, float]
-        ] = {}  # by operator: a size and a limit that it missed
+        # By operator: a size, and a time limit that it missed.
+        self.slow: dict[str, tuple[int, float]] = {}
 
     def opinion(
         self, scope: Scope, node: PlacedNode, arguments: Values, known: Values, limit_s: float
@@ -145,9 +144,7 @@ class Reference:
         names = {name: f"t{n}" for n, name in enumerate((*node.inputs, *node.outputs))}
         fed = {names[name]: value for name, value in arguments.items()}
         if (key := signature(node, arguments)) not in self.evaluators:
-            inputs = [value_info(name, value, sized=False) for name, value in fed.items()]
-            outputs = [onnx.ValueInfoProto(name=names[name]) for name in node.outputs]
-            graph = helper.make_graph([renamed(node, names)], "node", inputs, outputs)
+            graph = graph_of(node, names, fed)
             self.evaluators[key] = evaluator_class()(graph, opset_for(scope, node))
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")

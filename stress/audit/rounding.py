@@ -17,7 +17,7 @@ from stress.audit.plain import Method, Plain
 from stress.graph.pieces import Piece, PlacedNode, Scope
 from stress.schema.facts import Difference
 from stress.tensors.differences import difference, gaps, leaves, same_bits
-from stress.tensors.types import Array, Value, Values, dtype_name, is_float
+from stress.tensors.types import Array, Value, Values, dtype_name, is_float, shapes_of
 
 FLOOR = 1e-6  # absolute: functions such as Sigmoid are approximated to about a tenth of it
 HUGE = 1e30  # values beyond this are masks, and say nothing about a tensor's scale
@@ -128,6 +128,8 @@ def relative_error(expected: Value, actual: Value) -> float:
 class Judge:
     def __init__(self, plain: Plain, on_device: bool) -> None:
         self.plain, self.on_device = plain, on_device
+        # Their results differed, and rounding changes shapes in them: neither right nor wrong.
+        self.undecided: set[PlacedNode] = set()
 
     def on_cpu(self) -> "Judge":
         return Judge(self.plain, False)
@@ -140,52 +142,56 @@ class Judge:
         actual: Values,
         method: Method | None = None,
     ) -> Dispute | None:
-        """None if `actual` is within rounding of `expected`, which came from this `method`."""
+        """None if `actual` is not shown to be beyond rounding of `expected`, from `method`."""
         method = method or self.plain.alone
         tensors = [*inputs.values(), *expected.values()]
         precision = precision_of(piece.scope, piece.nodes, tensors, self.on_device)
-        if all(is_close(value, actual[name], precision) for name, value in expected.items()):
+        if not (far := [n for n, v in expected.items() if not is_close(v, actual[n], precision)]):
             return None
-        try:
-            steady = self.plain.evaluate(piece, inputs, method)
-            noisy = [
-                self.plain.evaluate(
-                    piece, inputs, partial(with_noise, method, precision.noise, seed, sign)
-                )
-                for seed in range(NOISE_PAIRS)
-                for sign in (1, -1)
-            ]
-        except Exception:  # so even rounding can change the shapes in it
-            return None
-        if precision != SINGLE:  # the runtime may keep more bits between nodes than they say
-            with suppress(Exception):
-                noisy.append(self.plain.evaluate(piece, inputs, partial(unrounded, method)))
+        runs = self.noisy_runs(piece, inputs, method, precision)
         found: list[Difference] = []
-        allowed = {}
+        allowed: dict[str, Array] = {}
         for name, value in expected.items():
             wanted, got = dict(leaves(name, value)), dict(leaves(name, actual[name]))
-            runs = [dict(leaves(name, run[name])) for run in (steady, *noisy)]
-            if any(run.keys() != runs[0].keys() for run in runs):
-                continue
-            if wanted.keys() != got.keys():
+            results = [dict(leaves(name, run[name])) for run in runs]
+            if len({(*each, shapes_of(dict(each))) for each in results}) != 1:
+                allowed |= {label: np.full(array.shape, np.inf) for label, array in wanted.items()}
+                upstream = piece.scope.leading_to([name]) if name in far else ()
+                self.undecided.update(piece.members.keys() & upstream)
+            elif wanted.keys() != got.keys():
                 found += filter(None, [difference(name, value, actual[name], None)])
-                continue
-            for label, array in wanted.items():
-                allowed[label] = allowing_noise(
-                    array, [run[label] for run in runs if label in run], precision
-                )
-                found += filter(None, [beyond(label, array, got[label], allowed[label])])
+            else:
+                for label, array in wanted.items():
+                    own = [each[label] for each in results if label in each]
+                    allowed[label] = allowing_noise(array, own, precision)
+                    found += filter(None, [beyond(label, array, got[label], allowed[label])])
         return Dispute(found, expected, actual, allowed) if found else None
+
+    def noisy_runs(
+        self, piece: Piece, inputs: Values, method: Method, precision: Precision
+    ) -> list[Values]:
+        """The first has no noise. There are none if noise makes a node fail."""
+        noisy: list[Method] = [
+            partial(with_noise, method, precision.noise, seed, sign)
+            for seed in range(NOISE_PAIRS)
+            for sign in (1, -1)
+        ]
+        try:
+            runs = [self.plain.evaluate(piece, inputs, each) for each in (method, *noisy)]
+        except Exception:
+            return []
+        if precision != SINGLE:  # the runtime may keep more bits between nodes than they say
+            with suppress(Exception):
+                runs.append(self.plain.evaluate(piece, inputs, partial(unrounded, method)))
+        return runs
 
 
 def allowing_noise(expected: Array, runs: list[Array], precision: Precision) -> Array:
     allowed = allowance(expected, precision)
-    with np.errstate(all="ignore"):
-        runs = [run.astype(runs[0].dtype) for run in runs]
-    if not runs or not all(are_alike(runs[0], run) for run in runs):
-        return np.full(expected.shape, np.inf)
-    if not are_alike(expected, runs[0]):
+    if not runs or not are_alike(expected, runs[0]):
         return allowed
+    with np.errstate(all="ignore"):
+        runs = [run.astype(expected.dtype) for run in runs]
     moved = np.maximum.reduce([gap_between(runs[0], run) for run in runs[1:]])
     # Quantized values are graded too. A class, a position or a truth value has no "near".
     is_graded = has_floats(expected) or (expected.itemsize <= 2 and expected.dtype != bool)

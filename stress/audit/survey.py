@@ -78,9 +78,10 @@ class Surveyor:
         precision = precision_of(scope, stretch.nodes, tensors, self.judge.on_device)
         steps = int(is_quantizer(node))
         is_fine = all(is_close(value, seen[n], precision, steps) for n, value in ours.items())
+        self.judge.undecided.difference_update(stretch.nodes)  # a shorter stretch may settle it
         if not is_fine and self.judge.dispute(stretch, inputs, ours, seen):
             survey.suspects.append(Suspect(scope.cut(stretch.nodes), survey.values))
-        self.coverage.locally.update(self.coverage.places_in(scope, stretch.nodes))
+        self.coverage.compared_locally.update(self.coverage.places_in(scope, stretch.nodes))
         self.coverage.note_error(node, max(relative_error(v, seen[n]) for n, v in ours.items()))
 
     def step(
@@ -105,8 +106,10 @@ class Surveyor:
         if asks_reference and (theirs := self.ask_reference(scope, node, arguments, results)):
             alone = Piece(scope, [node], list(theirs))
             method = self.reference.correcting(self.plain, self.node_limit_s)
-            if self.judge.on_cpu().dispute(alone, given, theirs, results, method):
+            if (on_cpu := self.judge.on_cpu()).dispute(alone, given, theirs, results, method):
                 survey.suspects.append(Suspect(scope.cut([node]), given))
+            if not on_cpu.undecided:
+                self.coverage.against_reference.add(node.place)
             errors = (relative_error(value, results[name]) for name, value in theirs.items())
             self.coverage.note_error(node, max(errors))
         return results
@@ -123,7 +126,6 @@ class Surveyor:
         limit_s = min(left_s, self.node_limit_s)
         if theirs := self.reference.opinion(scope, node, arguments, results, limit_s):
             self.kinds_seen.add(kind)
-            self.coverage.against_reference.add(node.place)
         return theirs
 
 

@@ -112,8 +112,7 @@ def with_threads(model: ModelPlan, threads: Threads) -> ModelPlan:
 
 def flat_out(plan: Plan) -> Plan:
     """A plan file's pacing and limits describe a soak, not this measurement."""
-    unpaced = {"rate": None, "arrivals": "constant", "burst": None, "queue_size": None}
-    models = tuple(replace(model, requirements=(), **unpaced) for model in plan.models)
+    models = tuple(model.flat_out() for model in plan.models)
     return replace(plan, models=models, schedule="concurrent", count=None, save_samples=None)
 
 

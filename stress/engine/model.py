@@ -4,7 +4,6 @@ import gc
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,7 +18,7 @@ from stress.runtime.settings import SessionSettings, settings_for
 from stress.schema.errors import InputError, RuntimeRefusal
 from stress.schema.facts import Phase
 from stress.schema.messages import Doubted, Explained, Failed, Interval, Started
-from stress.schema.plan import Action
+from stress.schema.plan import Action, ModelPlan
 from stress.system.cpus import ALL_CPUS, running_on
 from stress.system.limits import CAN_PIN
 from stress.system.memory import release_freed_memory
@@ -82,17 +81,10 @@ class Model:
             usable = ", ".join(map(str, ALL_CPUS)) if CAN_PIN else "none on this platform"
             raise InputError(f"{self.plan.name}: cannot pin to those CPUs. Usable ones: {usable}.")
         with running_on(self.cpus):
-            choose = partial(prepare, self.context, self.index)
             try:
-                self.workload, self.first_calls = choose(self.plan, settings, self.statuses[0])
+                self.workload, self.first_calls = self.prepare(self.plan, settings)
             except RuntimeRefusal as refusal:
-                if self.plan.optimization == "none":
-                    raise
-                try:
-                    unoptimized = replace(self.plan, optimization="none")
-                    self.workload, _ = choose(unoptimized, settings, self.statuses[0])
-                except InputError:
-                    raise refusal from None
+                self.workload = self.prepare_unoptimized(refusal, settings)
                 self.give_up_or_raise(refusal, settings)
                 return
         settings = settings._replace(layouts=self.workload.layouts)
@@ -104,6 +96,17 @@ class Model:
         release_freed_memory()
         if not plan.takes_baselines:
             record_for_hosts(plan, self.workload)
+
+    def prepare(
+        self, plan: ModelPlan, settings: SessionSettings
+    ) -> tuple[Workload, ThrowawayFaults]:
+        return prepare(self.context, self.index, plan, settings, self.statuses[0])
+
+    def prepare_unoptimized(self, refusal: RuntimeRefusal, settings: SessionSettings) -> Workload:
+        if self.plan.optimization != "none":
+            with suppress(InputError):
+                return self.prepare(replace(self.plan, optimization="none"), settings)[0]
+        raise refusal from None
 
     @contextmanager
     def compiling(self) -> Iterator[None]:

@@ -18,9 +18,8 @@ def audit_plan(plan: Plan, budget_s: float) -> Plan:
     """A plan file's load and limits describe a soak, and are left out."""
     if not plan.checks_outputs:
         raise InputError("an audit checks outputs, and the plan has compare = false. Drop it.")
-    unloaded = {"rate": None, "arrivals": "constant", "burst": None, "queue_size": None}
-    unloaded |= {"reload_every": None, "reload_from": "file"}
-    models = (replace(m, audit=True, workers=1, requirements=(), **unloaded) for m in plan.models)
+    once = {"workers": 1, "reload_every": None, "reload_from": "file"}
+    models = (replace(model.flat_out(), audit=True, **once) for model in plan.models)
     return replace(
         plan,
         models=tuple(models),

@@ -139,6 +139,12 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
             if applies:
                 raise InputError(f"{self.name}: {message}.")
 
+    def flat_out(self) -> "ModelPlan":
+        """Without the pacing and the limits, which describe a soak."""
+        return replace(
+            self, rate=None, arrivals="constant", burst=None, queue_size=None, requirements=()
+        )
+
     @property
     def folder_name(self) -> str:
         """The name, made safe as a file name and still unique."""

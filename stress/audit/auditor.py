@@ -186,8 +186,9 @@ class Auditor:
         if not piece.nodes or not self.judge.dispute(piece, inputs, ours, answers):
             return
         suspect = Suspect(piece, self.plain.all_tensors(piece, inputs))
-        if self.findings.pursue(self.subject, self.experiments.wrong_answer, suspect, case):
-            return
+        for experiment in (self.experiments.wrong_answer, self.findings.repeats):
+            if self.findings.pursue(self.subject, experiment, suspect, case):
+                return
         if case.is_hard:  # the model's annotations may rightly rule such an input out
             self.judge.undecided.update(piece.nodes)
         elif sighting := self.experiments.weigh(piece, inputs, answers):

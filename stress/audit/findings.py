@@ -50,6 +50,7 @@ class Findings:
     ) -> None:
         self.experiments, self.surveyor = experiments, surveyor
         self.new_bundle, self.send = new_bundle, send
+        self.repeats: Experiment = partial(experiments.varies, REPEATS_S, ())
         self.found: set[frozenset[str]] = set()  # the operators of each
         self.symptoms: set[Symptom] = set()
 
@@ -89,12 +90,11 @@ class Findings:
     ) -> None:
         """A wrong answer that comes and goes needs another experiment to be shrunk with."""
         (piece, sighting), inputs = shown, shown.piece.inputs_from(values)
-        repeats = partial(self.experiments.varies, REPEATS_S, ())
         again = (experiment(subject, piece, inputs) for _ in range(STEADY_RUNS - 1))
         if sighting.symptom != "wrong" or all(again):
             self.report(subject, experiment, shown, values, case)
-        elif varying := repeats(subject, piece, inputs):
-            self.report(subject, repeats, Shown(piece, varying), values, case)
+        elif varying := self.repeats(subject, piece, inputs):
+            self.report(subject, self.repeats, Shown(piece, varying), values, case)
         elif not (case.is_hard and is_unspecified(shown, values)):
             shown = Shown(piece, sighting._replace(text=SEEN_ONCE))
             self.save(subject, shown, inputs, Cure("nondeterministic"), case)

@@ -3,7 +3,9 @@
 The weights are seeded random numbers. The models do the work of their kind and predict nothing.
 """
 
+import json
 import os
+import re
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -13,6 +15,12 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+from stress.samples.prompts import OPENING
+
+MORE_WORDS = """once upon time there is are were will be it he they we you i not no yes or but if
+so because when where how why who this these those my your his our their all some many few more
+old new good long little great red blue green house tree river road town king child dog bird fish
+day year world way hello came went found made said knew took gave looked ran slept sang ? !"""
 HERE = Path(__file__).parent
 FLOAT, INT8, INT64 = TensorProto.FLOAT, TensorProto.INT8, TensorProto.INT64
 rng = np.random.default_rng(2027)
@@ -39,14 +47,17 @@ class Builder:
         product = self.op("MatMul", x, self.weights(size_in, size_out, fan_in=size_in))
         return self.op("Add", product, self.weights(size_out, fan_in=100), out=out)
 
-    def save(self, name, inputs, outputs, sample):
+    def write(self, path, inputs, outputs):
         infos = [
             [helper.make_tensor_value_info(*spec) for spec in side] for side in (inputs, outputs)
         ]
-        graph = helper.make_graph(self.nodes, name, *infos, self.constants)
+        graph = helper.make_graph(self.nodes, path.stem, *infos, self.constants)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
         onnx.checker.check_model(model)
-        onnx.save(model, HERE / f"{name}.onnx")
+        onnx.save(model, path)
+
+    def save(self, name, inputs, outputs, sample):
+        self.write(HERE / f"{name}.onnx", inputs, outputs)
         results = onnxruntime.InferenceSession(HERE / f"{name}.onnx").run(None, sample)
         np.savez(HERE / f"{name}.input.npz", **sample)
         names = [spec[0] for spec in outputs]
@@ -156,6 +167,66 @@ def tabular():
     b.save("tabular", inputs, [("probabilities", FLOAT, ["rows", 4])], sample)
 
 
+def decoder():
+    """In the form of optimum's exports: a folder, with a config and a tokenizer."""
+    b, width, heads, layers, longest = Builder(), 64, 4, 2, 1024
+    words = ["[unknown]", *sorted(set(re.findall(r"\w+|\S", f"{OPENING} {MORE_WORDS}".lower())))]
+    table = b.weights(len(words), width, fan_in=1)
+    places = b.op("Gather", b.weights(longest, width, fan_in=1), "position_ids")
+    x = b.op("Add", b.op("Gather", table, "input_ids"), places)
+    zero, one = b.constant(0, np.int64), b.constant(1, np.int64)
+    total = b.op("Squeeze", b.op("Shape", "attention_mask", start=1))
+    first = b.op("Sub", total, b.op("Squeeze", b.op("Shape", "input_ids", start=1)))
+    queries = b.op("Unsqueeze", b.op("Range", first, total, one), b.constant([1], np.int64))
+    is_past = b.op("LessOrEqual", b.op("Range", zero, total, one), queries)
+    is_real = b.op("Cast", "attention_mask", to=TensorProto.BOOL)
+    is_seen = b.op("And", is_past, b.op("Unsqueeze", is_real, b.constant([1, 2], np.int64)))
+    bias = b.op("Where", is_seen, b.constant(0), b.constant(-1e9))
+    split, joined = b.constant([0, 0, heads, -1], np.int64), b.constant([0, 0, width], np.int64)
+    norm = b.constant(np.ones(width)), b.constant(np.zeros(width))
+    caches = [f"{layer}.{side}" for layer in range(layers) for side in ("key", "value")]
+    for layer in range(layers):
+        q, *new = (
+            b.op("Transpose", b.op("Reshape", b.dense(x, width, width), split), perm=[0, 2, 1, 3])
+            for _ in range(3)
+        )
+        k, v = (
+            b.op("Concat", f"past_key_values.{name}", own, axis=2, out=[f"present.{name}"])
+            for name, own in zip(caches[2 * layer :], new, strict=False)
+        )
+        scores = b.op("MatMul", q, b.op("Transpose", k, perm=[0, 1, 3, 2]))
+        scores = b.op("Add", b.op("Mul", scores, b.constant((width / heads) ** -0.5)), bias)
+        mixed = b.op("Transpose", b.op("MatMul", b.op("Softmax", scores), v), perm=[0, 2, 1, 3])
+        mixed = b.dense(b.op("Reshape", mixed, joined), width, width)
+        x = b.op("LayerNormalization", b.op("Add", x, mixed), *norm)
+        wide = b.op("Relu", b.dense(x, width, 4 * width))
+        x = b.op("LayerNormalization", b.op("Add", x, b.dense(wide, 4 * width, width)), *norm)
+    b.dense(x, width, len(words), out=["logits"])
+    tokens, past = ["batch_size", "sequence_length"], "past_sequence_length"
+    both = f"{past} + sequence_length"
+    inputs = [("input_ids", INT64, tokens), ("attention_mask", INT64, ["batch_size", both])]
+    inputs.append(("position_ids", INT64, tokens))
+    outputs = [("logits", FLOAT, [*tokens, len(words)])]
+    for name in caches:
+        inputs.append(
+            (f"past_key_values.{name}", FLOAT, ["batch_size", heads, past, width // heads])
+        )
+        outputs.append((f"present.{name}", FLOAT, ["batch_size", heads, both, width // heads]))
+    (folder := HERE / "decoder").mkdir(exist_ok=True)
+    b.write(folder / "model.onnx", inputs, outputs)
+    config = {"model_type": "sample", "max_position_embeddings": longest, "vocab_size": len(words)}
+    vocabulary = {word: number for number, word in enumerate(words)}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": {"type": "Lowercase"},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": words[0]},
+    }
+    for name, content in (("config", config), ("tokenizer", tokenizer)):
+        (folder / f"{name}.json").write_text(json.dumps(content) + "\n")
+
+
 if __name__ == "__main__":
-    for make in (cnn, encoder, int8, recurrent, tabular):
+    for make in (cnn, encoder, int8, recurrent, tabular, decoder):
         make()

@@ -188,7 +188,7 @@ def test_nodes_whose_shapes_rounding_decides_are_not_called_audited(tmp_path, la
     for answer, audited in ((np.arange(8), 6), (np.arange(8) + 40, 0)):
         auditor = answering(auditor_of(path, failures), y=answer[None])
         auditor.audit(Case("sample", {"x": weights(64)}))
-        assert (auditor.coverage.info(0).against_plain, failures) == (audited, [])
+        assert (auditor.coverage.info().against_plain, failures) == (audited, [])
 
 
 def test_a_wrong_answer_that_does_not_come_again_is_reported(tmp_path):

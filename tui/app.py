@@ -67,7 +67,7 @@ class Dashboard(App[None]):
             lambda w, h: views.banner(self.snapshot, w, h > 2, self.stopping), "banner"
         )
         self.charts = Lines(self.draw_charts, "charts")
-        self.required = Lines(lambda w, h: views.requirements(self.snapshot.report), "required")
+        self.required = Lines(lambda w, h: views.key_figures(self.snapshot.report), "required")
         self.models, self.findings = Rows("models", self.draw), Rows("findings", self.draw)
         self.details = Static()
         self.scroller = VerticalScroll(self.details, id="page")
@@ -136,7 +136,9 @@ class Dashboard(App[None]):
         report, height = self.snapshot.report, self.size.height
         banner = 4 if height >= 30 else 2
         findings = 2 + min(len(report.findings), max(2, height // 10))
-        required = min(len(report.requirements), height // 8) if self.page == "overview" else 0
+        required = (
+            min(len(views.key_figures(report)), height // 8) if self.page == "overview" else 0
+        )
         self.required.display, self.required.styles.height = required > 0, required
         room = height - banner - required - findings - 1
         models = min(len(report.models) + 3, room if height < 36 else room - 12)

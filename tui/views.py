@@ -7,6 +7,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from stress.report import words
+from stress.report.episodes import token_speed
 from stress.report.summary import finding_line, requirement_style
 from stress.report.terminal import STYLES, text
 from stress.schema.report import Finding, ModelReport, Point, Report, Snapshot, Usage
@@ -51,10 +52,15 @@ def banner(snapshot: Snapshot, width: int, tall: bool, stopping: bool) -> list[T
     return [*edge, headline, *edge, status(snapshot, width)]
 
 
-def requirements(report: Report) -> list[Text]:
-    """One line for each, the worst first."""
+def key_figures(report: Report) -> list[Text]:
+    """A line for each requirement, the worst first, and then for each language model."""
     worst_first = sorted(report.requirements, key=lambda result: (result.met, not result.judged))
-    return [text(f" {words.requirement(r)}", requirement_style(r)) for r in worst_first]
+    lines = [text(f" {words.requirement(r)}", requirement_style(r)) for r in worst_first]
+    for model in report.models:
+        if (done := model.generation) and done.itl_ms.max:
+            between = f"{show_ms(done.itl_ms.p50)} between tokens"
+            lines.append(text(f" {model.label}: {token_speed(done)}, {between}", "blue"))
+    return lines
 
 
 def status(snapshot: Snapshot, width: int) -> Text:

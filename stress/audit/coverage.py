@@ -50,7 +50,7 @@ class Coverage:
         point = int(self.position(node) * len(self.errors))
         self.errors[point] = max(self.errors[point], float(f"{error:.2g}"))
 
-    def info(self, seconds: float) -> AuditInfo:
+    def info(self) -> AuditInfo:
         return AuditInfo(
             len(self.order),
             len(self.against_plain),
@@ -58,6 +58,5 @@ class Coverage:
             len(self.against_reference),
             self.inputs,
             self.hard_inputs,
-            round(seconds, 3),
-            tuple(self.errors),
+            errors=tuple(self.errors),
         )

@@ -38,6 +38,7 @@ class Case(NamedTuple):
     answers: Values | None = None  # the runtime's first, if it has given them
     is_hard: bool = False
     is_required: bool = False  # in a quick audit, whatever the budget
+    step: str = ""  # where in an episode it stands
 
 
 class Findings:

@@ -8,8 +8,9 @@ from stress.cli.console import show
 from stress.cli.execute import describe
 from stress.cli.parser import Parser
 from stress.planning.build import build_plan
-from stress.planning.options import GROUPS
+from stress.planning.options import INPUT_KEYS
 from stress.report import words
+from stress.report.episodes import episode_details
 from stress.report.summary import verdict
 from stress.report.terminal import labelled, text
 from stress.schema.units import counted, show_bytes
@@ -31,14 +32,14 @@ ALSO = (
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("inspect", "MODEL... [options]", "Show each model and the samples for it.")
     parser.add_models()
-    parser.add_options([*(option.key for option in GROUPS["inputs"]), *ALSO], but=["save_samples"])
+    parser.add_options([*INPUT_KEYS, *ALSO], but=["save_samples"])
     args = parser.read(arguments)
     plan = build_plan([*args.paths, *args.models], args.flags, open_ended=False)
     report = describe(plan)
     for wanted, model in zip(plan.models, report.models, strict=True):
         if not (info := model.info) or not model.samples:
             continue
-        external = f", weights in {', '.join(info.external_data[:4])}" if info.external_data else ""
+        external = f", with {', '.join(info.external_data[:4])}" if info.external_data else ""
         facts = [
             ("file", wanted.path),
             ("size", f"{show_bytes(info.size)}, {counted(info.nodes, 'node')}{external}"),
@@ -50,6 +51,7 @@ def main(arguments: Sequence[str]) -> int:
                 "\n".join(f"{s.name}: {words.tensor_type(s)}" for s in info.inputs) or "none",
             ),
             ("outputs", "\n".join(f"{s.name}: {words.tensor_type(s)}" for s in info.outputs)),
+            *episode_details(wanted, model),
             ("samples", "\n".join(words.inputs(model, most=1000))),
             ("checks", words.checking(plan, wanted, model)),
         ]

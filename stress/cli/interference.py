@@ -13,7 +13,7 @@ from stress.cli.console import show
 from stress.cli.execute import announce, execute
 from stress.cli.parser import Parser, checked
 from stress.planning.build import build_plan
-from stress.planning.options import GROUPS
+from stress.planning.options import GROUPS, INPUT_KEYS
 from stress.report.interference import Interference, Threads, matrix, show_interference
 from stress.report.summary import verdict
 from stress.schema.errors import InputError, accessing
@@ -27,7 +27,7 @@ from stress.verdict.limits import disturbance_note
 DESCRIPTION = """\
 Run each model alone, in pairs and all together, and show the slowdowns as a matrix.
 Then try other thread settings and no spinning, with all running. Every output is checked."""
-OPTIONS = [option.key for group in ("inputs", "runtime") for option in GROUPS[group]]
+OPTIONS = INPUT_KEYS + [option.key for option in GROUPS["runtime"]]
 OPTIONS += ["atol", "rtol", "workers", "isolate", "timeout", "load_timeout"]
 ROUNDS = 3
 SHORTEST_STAGE_S = 0.1

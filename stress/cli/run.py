@@ -20,12 +20,14 @@ from stress.storage.folder import RunFolder
 
 DESCRIPTION = """\
 Run ONNX models together, check every output, and explain what fails.
-A MODEL is an .onnx or .ort file, a folder of models or test cases, or a plan .toml.
+A MODEL is an .onnx or .ort file, a Hugging Face folder, a folder of models or test
+cases, or a plan .toml. NAME=PATH gives it a name.
 
 examples:
   modelstress demo                                 five sample models, live
   modelstress a.onnx b.onnx -d 8h --no-tui         an overnight soak
   modelstress a.onnx --input x.npy --reference y.npy
+  modelstress smollm/ --prompt 'Once upon a time' --require 'tokens>20/s'
   modelstress a.onnx b.onnx --rate a:30 --require 'a:p99<20ms' -d 10m
 
 commands (each has its own --help):
@@ -38,7 +40,7 @@ commands (each has its own --help):
   perf, mldev    take odp_ml_perf's and dpdk-test-mldev's command lines
 
 An option about a model applies to all of them, or with a NAME: prefix to one,
-as in --input mnist:digit.npy. NAME is the file's name without its extension."""
+as in --input mnist:digit.npy. NAME is the file's or folder's name by default."""
 EPILOG = "exit codes: 0 pass, 1 fail, 2 could not run, 128 + signal stopped early"
 DEVICE_ATOL, DEVICE_RTOL = 2e-2, 1e-2
 # With any of these, the demo leaves out its input and reference files.
@@ -58,13 +60,12 @@ def run_models(arguments: Sequence[str], dashboard: Viewer) -> int:
 def demo(arguments: Sequence[str], dashboard: Viewer) -> int:
     description = "Run the five sample models on their input and reference files."
     args = run_parser("demo", "[options]", description).read(arguments)
-    folder = str(sample_models.FOLDER)
     own_inputs = any(
         option.field in RESHAPING or (option.field == "compare" and text == "0")
         for option, text in args.flags
     )
-    source = folder if own_inputs else os.path.join(folder, "plan.toml")
-    plan = build_plan([source], args.flags, is_live(args))
+    files = sorted(sample_models.FOLDER.glob("*.onnx" if own_inputs else "plan.toml"))
+    plan = build_plan(list(map(str, files)), args.flags, is_live(args))
     if not any(option.field in REFERENCE_TOLERANCES for option, _ in args.flags):
         plan = replace(plan, models=tuple(map(allowing_for_devices, plan.models)))
     return run_plan(plan, args, dashboard)

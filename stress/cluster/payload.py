@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stress.schema.errors import accessing
-from stress.schema.facts import SampleInfo, varies
+from stress.schema.facts import SampleInfo, Wiring, varies
 from stress.schema.plan import ModelPlan, Plan, TensorFile
 from stress.schema.report import ModelReport
 
@@ -51,9 +51,10 @@ def pack_payload(
             assert seen.info and seen.samples
             library = model.provider_library
             shipped = replace(
-                with_saved_samples(model, seen.samples),
+                with_saved_samples(model, seen.samples, seen.info.wiring),
                 saved_blueprint=blueprint,
                 path=ship(model.path, seen.info.external_data),
+                tokenizer=model.tokenizer and ship(model.tokenizer),
                 custom_ops=tuple(map(ship, model.custom_ops)),
                 provider_library=library
                 if not library or library.isidentifier()
@@ -63,12 +64,13 @@ def pack_payload(
     return replace(plan, models=tuple(models))
 
 
-def with_saved_samples(model: ModelPlan, samples: SampleInfo) -> ModelPlan:
+def with_saved_samples(model: ModelPlan, samples: SampleInfo, wiring: Wiring | None) -> ModelPlan:
     saved = (TensorFile("samples"),)
+    asks_its_cpu = model.cpu_reference and bool(wiring)  # whose steps depend on the host's outputs
     return replace(
         model,
         inputs=saved,
-        references=saved if samples.references else (),
+        references=saved if samples.references and not asks_its_cpu else (),
         twin=False,
         shapes={},
         dims={},
@@ -77,7 +79,12 @@ def with_saved_samples(model: ModelPlan, samples: SampleInfo) -> ModelPlan:
         constants={},
         batch=None,
         samples=None,
-        cpu_reference=False,
+        cpu_reference=asks_its_cpu,
+        prompts=(),
+        prompt_tokens=None,
+        steps=None,  # a saved stream has its own length
+        new_tokens=wiring.steps - wiring.has_encoder if wiring and wiring.decodes else None,
+        feedback=wiring.pairs if wiring and not model.decoders else bool(wiring),
         saved_tolerance=model.default_tolerance,
         saved_inputs=any(map(varies, (fill for recipe in samples.recipes for fill in recipe))),
     )
@@ -94,6 +101,7 @@ def localized(plan: Plan, root: Path) -> Plan:
         return replace(
             model,
             path=str(root / model.path),
+            tokenizer=model.tokenizer and str(root / model.tokenizer),
             inputs=here(model.inputs),
             references=here(model.references),
             custom_ops=tuple(str(root / path) for path in model.custom_ops),

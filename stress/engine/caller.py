@@ -11,14 +11,16 @@ from stress.engine.round import Round
 from stress.engine.sizing import batch_size, calls_per_new_input
 from stress.runtime.model_file import FileReplaced
 from stress.runtime.ort import error_text
+from stress.samples.decoding import Decoder
 from stress.schema.facts import BATCH_PLACES, Phase
 from stress.system.status import BATCH, NUMBER, PHASE, SAMPLE
-from stress.workload.calls import Call
+from stress.workload.call import Call
 from stress.workload.episodes import Step
 from stress.workload.failures import CallId
 from stress.workload.sequence import CallSequence
 
 INSPECT_EVERY_NS = 250_000_000
+OR_EARLIER = ", whose cache an earlier step had damaged"
 
 
 class Caller:
@@ -28,7 +30,7 @@ class Caller:
         assert model.checker
         self.model, self.worker, self.status = model, worker, model.statuses[worker]
         self.checks_outputs, self.quota = model.context.plan.checks_outputs, quota
-        self.meter = Meter()
+        self.meter = Meter(isinstance(model.workload.stepper, Decoder))
         self.responder = Responder(model, model.checker, self.meter)
         size, self.calls_per_input = batch_size(model, quota), calls_per_new_input(model)
         self.sequence = CallSequence(
@@ -59,10 +61,18 @@ class Caller:
             self.round.openings.add(self.opening)
 
     def end_warm_up(self) -> None:
+        self.settle()
         self.opening = 1 if self.opening == self.number + 1 else None
         self.phase, self.number = Phase.INFERENCE, 0
-        if self.sequence.batch:
+        if self.sequence.batch or self.model.workload.stepper:
             self.start_round()
+
+    def settle(self) -> None:
+        """An episode stops midway, so no later step will check the rest of its cache."""
+        carrier = self.sequence.maker.carrier
+        if call := carrier.unsettled:
+            carrier.unsettled = None
+            self.look_into(self.number, call)
 
     def call(self, most: int, until: int) -> None:
         """Make up to `most` calls, stopping early at the time `until`, a reload or a failure."""
@@ -112,7 +122,9 @@ class Caller:
 
     def finish(self) -> None:
         """Leave nothing unchecked. These calls are not measured."""
+        self.settle()
         if self.round and self.checks_outputs:
+            self.round.batch.end_firsts()
             phase, self.phase, ended = self.phase, Phase.EXTRA_INFERENCE, self.ended
             self.sequence.start_last_repeats()
             with self.meter.unmeasured():
@@ -176,6 +188,7 @@ class Caller:
             self.responder.on_error(call_id, text)
 
     def reload(self) -> bool:
+        self.settle()
         model, done = self.model, self.sequence.release()
         try:
             self.meter.add_reload(*model.sessions.reload(self.worker))
@@ -192,6 +205,9 @@ class Caller:
 
     def call_id(self, number: int, step: Step) -> CallId:
         previous = self.sequence.previous_step()
+        doubt = OR_EARLIER * self.sequence.maker.carrier.was_fed_wrong(step)
         if self.round:
             step, previous = self.round.kept(step), previous and self.round.kept(previous)
-        return CallId(self.phase, number, self.worker, step, number == self.opening, previous)
+        return CallId(
+            self.phase, number, self.worker, step, number == self.opening, previous, doubt=doubt
+        )

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from stress.schema.histogram import BUCKET_BITS, Histogram
-from stress.schema.messages import Interval
+from stress.schema.messages import ENCODER, PROMPT, Interval
 from stress.system.cpus import waited_for_cpu_ns
 from stress.tensors.types import Array
 
@@ -19,12 +19,13 @@ CALLS_AT_ONCE = 4096  # whose times are kept one by one. More would make our own
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, decodes: bool = False) -> None:
         self.service, self.queued = array("q"), array("q")
         self.folded = Histogram(), Histogram()  # earlier times of those two
         self.loads, self.unloads, self.reloads = array("q"), array("q"), array("q")
         self.shapes = array("b")  # of each call in `service`, where there are several
         self.by_shape: dict[int, Histogram] = defaultdict(Histogram)
+        self.first_tokens, self.encoder_ns = Histogram() if decodes else None, 0
         self.invalid: Counter[str] = Counter()
         self.new_inputs = self.pending = 0
         self.failures: Counter[str] = Counter()
@@ -58,10 +59,14 @@ class Meter:
     def fold(self, keep: int) -> None:
         if self.shapes:
             count = len(self.service) - keep
-            shapes, times = np.array(self.shapes[:count]), np.array(self.service[:count])
+            shapes, times = np.array(self.shapes[:count]), np.array(self.service[:count], np.int64)
             for shape in np.unique(shapes).tolist():
                 self.by_shape[shape].add(fold(times[shapes == shape]) or Histogram())
             del self.shapes[:count]
+            if self.first_tokens:  # an encoder's call comes right before its prompt's
+                before = np.append(self.encoder_ns, times * (shapes == ENCODER))
+                self.first_tokens.add(fold((times + before[:-1])[shapes == PROMPT]) or Histogram())
+                self.encoder_ns = int(before[-1])
         for each, total in zip((self.service, self.queued), self.folded, strict=True):
             if folded := fold(each[: len(each) - keep]):
                 total.add(folded)
@@ -80,6 +85,7 @@ class Meter:
             del times[:]
         self.folded, self.unchecked = (Histogram(), Histogram()), 0
         self.by_shape, self.turn_waits_ns = defaultdict(Histogram), 0
+        self.first_tokens = self.first_tokens and Histogram()
 
     @contextmanager
     def unmeasured(self) -> Iterator[None]:
@@ -112,6 +118,7 @@ class Meter:
             new_inputs=self.new_inputs if checks_outputs else 0,
             invalid=dict(self.invalid),
             by_shape=dict(self.by_shape),
+            first_tokens=self.first_tokens,
             failures=dict(self.failures),
             errors=dict(self.errors),
             service=service if service.count else None,

@@ -25,6 +25,7 @@ from stress.system.memory import release_freed_memory
 from stress.workload.baselines import BaselineTaker, NoBaseline, ThrowawayFaults
 from stress.workload.checker import Checker
 from stress.workload.counting import RepeatedInputs
+from stress.workload.episode_baselines import EpisodeBaselineTaker
 from stress.workload.episodes import Workload
 from stress.workload.failures import FailureLog
 from stress.workload.weaknesses import REAL_INPUTS, has_no_finite_value, require_checkable_reference
@@ -133,7 +134,8 @@ class Model:
     def audit(self) -> None:
         if self.checker:
             with running_on(self.cpus):
-                self.new_audit(self.sessions.settings).run(self.sessions.load_ms / 1000)
+                audit = self.new_audit(self.sessions.settings)
+                audit.run(self.sessions.of(0), self.sessions.load_ms / 1000)
             gc.collect()  # its sessions are in cycles
             release_freed_memory()
 
@@ -142,7 +144,10 @@ class Model:
         if self.checker:
             return
         session, plan = self.sessions.of(0), self.context.plan
-        taker = BaselineTaker(session, self.workload, self.failures, self.statuses[0])
+        given = session, self.workload, self.failures, self.statuses[0]
+        taker = BaselineTaker(*given)
+        if self.workload.stepper:
+            taker = EpisodeBaselineTaker(*given, self.sessions.second_opinion)
         with suppress(NoBaseline):
             self.checker = taker.take(self.cpus, plan.checks_outputs, self.doubt)
             taker.take_throwaways(self.first_calls, self.checker)
@@ -151,7 +156,7 @@ class Model:
                 session.require_nodes_on_device()
             except InputError as error:
                 raise InputError(f"{self.plan.name}: {error}") from None
-        self.first_calls = ThrowawayFaults([], [])
+        self.first_calls, self.sessions.plain = ThrowawayFaults([], []), None
         session.has_run = session.gave_baselines = True
         self.last_baseline_sample = taker.last_sample
         self.failures.count_calls(taker.calls)
@@ -163,8 +168,9 @@ class Model:
             require_checkable_reference(self.checker)
             if plan.checks_outputs and has_no_finite_value(self.checker):
                 self.doubt("its outputs hold no finite value, so nothing was checked", REAL_INPUTS)
-            record_baselines(plan, self.context.folder, self.checker)
-            info = session_info(plan, self.sessions, self.checker, taker.solo_times_ms())
+            records = self.workload.records() if plan.checks_outputs else []
+            record_baselines(plan, self.context.folder, self.checker, records)
+            info = session_info(self.sessions, self.checker, taker, records)
             self.solo_ms, self.is_cpu_bound = info.solo_ms, taker.is_cpu_bound
             self.context.send(Started(self.index, info))
 

@@ -33,7 +33,7 @@ def open_throwaway(
     model: ModelPlan, settings: SessionSettings, file: ModelFile, fix_noise: bool
 ) -> tuple[bytes | None, Throwaway]:
     """Also returns the model with fixed noise, unless it needs none or cannot take it."""
-    loads_from_memory = RELEASE >= WEIGHTS_BESIDE_MEMORY or not file.graph.external_files()
+    loads_from_memory = RELEASE >= WEIGHTS_BESIDE_MEMORY or not file.other_files
     if fix_noise and loads_from_memory and (content := without_randomness(Path(model.path))):
         with suppress(InputError):
             return content, throwaway_session(model, settings, content, file.size)

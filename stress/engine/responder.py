@@ -7,7 +7,7 @@ from stress.engine.model import Model
 from stress.engine.triage import first_look
 from stress.schema.facts import Difference, FailureKind
 from stress.tensors.types import Values
-from stress.workload.calls import Call
+from stress.workload.call import Call
 from stress.workload.checker import Checker, Fault, nonfinite_faults
 from stress.workload.episodes import Step
 from stress.workload.failures import CallId

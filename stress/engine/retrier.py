@@ -8,7 +8,8 @@ from stress.engine.model import Model
 from stress.runtime.session import Session
 from stress.schema.facts import Phase
 from stress.tensors.types import Values, copy_of
-from stress.workload.calls import Call, CallMaker
+from stress.workload.call import Call
+from stress.workload.calls import CallMaker
 from stress.workload.episodes import Step
 from stress.workload.failures import CallId
 
@@ -33,13 +34,12 @@ class Retrier:
         self, session: Session, after: Step | None = None, fill: int | None = None
     ) -> Callable[[], int]:
         """With `fill`, the outputs hold that byte before the call, and not the usual poison."""
-        workload, step = self.checker.workload, self.failed.step
+        step = self.failed.step
         maker = CallMaker(self.checker, [step])
-        steps = (*(workload.leading_to(after) if after else ()), *workload.leading_to(step))
         # The call before has no baseline if it returned an error.
         calls = [
             maker.call(session, each) if each.baseline else maker.allocating(session, each)
-            for each in steps
+            for each in filter(None, (after, step))
         ]
         if fill is not None and maker.binds:
             calls[-1] = calls[-1]._replace(

@@ -1,6 +1,7 @@
 """One round of new inputs: which of two calls was wrong, and which inputs are just invalid."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from stress.engine.responder import Responder, overwrites
 from stress.runtime.ort import error_text
@@ -9,12 +10,13 @@ from stress.system.cpus import current_cpu
 from stress.tensors.differences import names_with_infinity, names_with_nan
 from stress.tensors.types import Values, copy_of, shapes_of
 from stress.workload.batches import BoundBatch
-from stress.workload.calls import Call
+from stress.workload.call import Call
 from stress.workload.checker import Fault, nonfinite_faults
 from stress.workload.episodes import Step
 from stress.workload.failures import CallId
 from stress.workload.sequence import CallSequence
 
+OR_LATER = ", or a later step that altered its part of the cache"
 SUSPECTS = 64  # windows that are run again, to find the one whose call wrote into their pool
 
 
@@ -39,7 +41,7 @@ class Round:
             return step
         sample = step.sample + self.batch_number * BATCH_PLACES
         inputs, baseline = copy_of(step.inputs), copy_of(step.baseline)
-        return Step(sample, inputs, {}, step.may_be_nan, step.may_be_infinite, baseline)
+        return replace(step, sample=sample, inputs=inputs, baseline=baseline, bands={}, grown={})
 
     def first_call(self, place: int) -> CallId:
         number, steps = self.first.number + place, self.batch.steps
@@ -64,7 +66,11 @@ class Round:
 
     def on_difference(self, call: Call, identify: Callable[[], CallId]) -> bool:
         """A new input's second call is not bit for bit its first. Returns whether it failed."""
-        place = call.step.sample - FIRST_NEW
+        place = self.batch.place_of(call.step)
+        if call.step.carried and not self.reported.isdisjoint(
+            range(place - call.step.number, place)
+        ):
+            return False  # the steps share one cache, whose fault has been counted
         if place in self.without_baseline:
             second, call_id = copy_of(call.outputs()), identify()
             call_id.step.baseline = second
@@ -80,11 +86,22 @@ class Round:
         if faults[0].kind == "mismatch" and not faults[0].is_overwrite:
             third = self.again(call, call_id)
             if third and self.checker.agree(second, third) and self.is_session_sound(call_id):
-                call_id = self.first_call(place)
+                call_id = self.first_call(place)._replace(
+                    doubt=OR_LATER * self.is_old_entry(call, faults)
+                )
                 call_id.step.baseline = second
                 return self.report(place, call_id, self.checker.faults(call_id.step, first), first)
         return self.report(
             place, call_id, [fault._replace(expected=first) for fault in faults], second
+        )
+
+    def is_old_entry(self, call: Call, faults: list[Fault]) -> bool:
+        """Whether only a cache differs, which the first run kept only as its last step left it."""
+        names = {found.output for found in faults[0].differences}
+        return any(
+            names <= step.grown.keys()
+            for step in self.batch.steps
+            if step.sample == call.step.sample
         )
 
     def was_reloaded_after(self, place: int) -> bool:
@@ -107,7 +124,7 @@ class Round:
 
     def on_error(self, call: Call, call_id: CallId, text: str) -> bool:
         """Returns whether the call's output could be checked all the same."""
-        place, is_first = call.step.sample - FIRST_NEW, self.sequence.part == "firsts"
+        place, is_first = self.batch.place_of(call.step), self.sequence.part == "firsts"
         if place in self.rejected:
             return False
         if isinstance(self.batch, BoundBatch) and self.has_other_shapes(place, call_id):
@@ -120,6 +137,8 @@ class Round:
             self.responder.on_invalid(call_id, "error", text)
         if is_first:
             self.without_baseline.add(place)
+            if self.model.workload.stepper:
+                self.sequence.cut_firsts()
         elif not (place in self.without_baseline or self.responder.gave_up):
             returned = self.again(call, call_id)  # its first output is still unchecked
             if returned and call.differs():
@@ -132,8 +151,8 @@ class Round:
         try:
             with status.showing(Phase.TRIAGE, call.number, step.sample):
                 session = self.model.sessions.of(call.worker)
-                returned = zip(session.output_names, session.runner(step.fed)(), strict=True)
-                outputs = copy_of(dict(returned))
+                returned = session.runner(step.fed)()  # `run` would use a device's fixed buffers
+                outputs = copy_of(dict(zip(session.output_names, returned, strict=True)))
         except Exception:
             return False
         if shapes_of(outputs) == shapes_of(step.baseline):
@@ -145,6 +164,7 @@ class Round:
 
     def find_damage(self) -> bool:
         """Returns whether a call wrote into inputs that later calls of the batch may have read."""
+        self.batch.end_firsts()
         if not (found := self.batch.repair(self.sequence.count)):
             return False
         place, damage = found

@@ -89,6 +89,8 @@ class Sessions:
     def second_opinion(self, call: CallId) -> Values | None:
         """What an unoptimized CPU session makes of a new input; None if it rejects it."""
         unoptimized = replace(self.model, optimization="none", cpu_reference=False)
+        if self.model.cpu_reference and call.phase == Phase.BASELINE:  # it makes the references
+            unoptimized = self.model
         with self.loading(call.worker) if not self.plain else nullcontext(), self.plain_lock:
             self.plain = (
                 self.plain
@@ -98,7 +100,7 @@ class Sessions:
             )
         with self.statuses[call.worker].showing(Phase.TRIAGE, call.number, call.step.sample):
             try:
-                return self.plain.run(copy_of(call.step.inputs))
+                return self.plain.part(call.step.part).run(copy_of(call.step.inputs))
             except Exception:
                 return None
 

@@ -12,12 +12,14 @@ LARGEST_BATCH, BATCH_BYTES = 256, 16 * MB
 CALLS_PER_NEW_INPUT = 5  # two of its own, and three of anchors
 # Drawing holds the GIL, which stops every other worker whose calls are this short.
 SHORT_CALL_MS, CALLS_PER_NEW_INPUT_IF_SHORT = 0.05, 12
+SHORT_STEP_MS = 1.0  # a new episode's steps cannot be prepared, so each costs more
 
 
 def calls_per_new_input(model: Model) -> int:
     shares_gil = model.context.plan.threads_beside(model.index) > 1
-    is_bound = shares_gil and model.solo_ms < SHORT_CALL_MS and not model.plan.rate
-    return CALLS_PER_NEW_INPUT_IF_SHORT if is_bound else CALLS_PER_NEW_INPUT
+    is_bound = shares_gil and model.solo_ms < SHORT_CALL_MS
+    is_bound |= bool(model.workload.stepper) and model.solo_ms < SHORT_STEP_MS
+    return CALLS_PER_NEW_INPUT_IF_SHORT if is_bound and not model.plan.rate else CALLS_PER_NEW_INPUT
 
 
 def batch_size(model: Model, quota: int) -> int:
@@ -32,6 +34,6 @@ def batch_size(model: Model, quota: int) -> int:
         model.workload.bindable and model.workload.new_inputs and model.workload.new_inputs.slides
     ):
         size += 2 * max(size_of(step.inputs) for step in model.workload.steps)
-    return max(
-        1, int(min(calls / calls_per_new_input(model), LARGEST_BATCH, BATCH_BYTES / (size + 1)))
-    )
+    inputs = min(calls / calls_per_new_input(model), LARGEST_BATCH, BATCH_BYTES / (size + 1))
+    length = len(model.workload.episodes[0].steps)
+    return max(1, int(inputs / length)) * length

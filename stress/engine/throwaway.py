@@ -10,7 +10,7 @@ from stress.runtime.session import Session
 from stress.runtime.values import can_bind
 from stress.samples.choose import Rejected, Sample
 from stress.schema.facts import Origin, Phase
-from stress.system.status import NO_SAMPLE, WorkerStatus
+from stress.system.status import WorkerStatus
 from stress.tensors.differences import same_bits
 from stress.tensors.poison import poison_for
 from stress.tensors.types import Values, copy_of, shapes_of
@@ -20,7 +20,7 @@ from stress.workload.episodes import Step
 from stress.workload.failures import CallId
 
 TRIES, FIRST_TRIES, FIRST_TRIES_S = 2, 32, 1.0
-KEPT_CALLS, RECHECK_S = 8, 3.0
+KEPT_CALLS, RECHECK_S, RECHECK_STEPS_S = 8, 3.0, 0.1
 
 
 class Tryout:
@@ -33,21 +33,22 @@ class Tryout:
         self.errors: list[tuple[CallId, str]] = []
         self.first_results: list[tuple[CallId, Origin, Values]] = []
 
-    def run(self, origin: Origin, inputs: Values) -> Values:
+    def run(self, origin: Origin, step: Step) -> Values:
         """A candidate is invalid only if it fails again and again, or runs far too long."""
         errors: list[tuple[CallId, str]] = []
+        session, inputs = self.session.part(step.part), step.inputs
         tries, started = TRIES if self.calls else FIRST_TRIES, time.monotonic()
         with (
             self.status.showing(Phase.CHOOSING_SAMPLES),
-            self.session.limited_to(self.limit_s) as expired,
+            session.limited_to(self.limit_s) as expired,
         ):
             while len(errors) < TRIES or (
                 len(errors) < tries and time.monotonic() < started + FIRST_TRIES_S
             ):
                 self.calls += 1
-                call = CallId(Phase.CHOOSING_SAMPLES, self.calls, 0, Step(NO_SAMPLE, inputs))
+                call = CallId(Phase.CHOOSING_SAMPLES, self.calls, 0, step)
                 try:
-                    outputs = self.session.run(copy_of(inputs))
+                    outputs = session.run(copy_of(inputs))
                 except Exception as error:
                     errors.append((call, error_text(error)))
                     continue
@@ -63,7 +64,7 @@ class Tryout:
 
     def faults(self, anchors: dict[Origin, tuple[Step, Values]], alike: bool) -> ThrowawayFaults:
         """If the sessions are `alike`, the baselines judge. Otherwise a second call does."""
-        results, deadline = [], time.monotonic() + RECHECK_S
+        results, deadline = [], time.monotonic() + (RECHECK_S if anchors else RECHECK_STEPS_S)
         numbers = {origin: call.number for call, origin, _ in reversed(self.first_results)}
         for origin, (step, outputs) in anchors.items() if alike else ():
             results.append(
@@ -72,7 +73,7 @@ class Tryout:
         for call, origin, outputs in list(self.first_results):
             if not (alike and origin in anchors) and time.monotonic() < deadline:
                 with suppress(Rejected):
-                    call.step.baseline = self.run(origin, call.step.inputs)
+                    call.step.baseline = self.run(origin, call.step)
                     results.append((call, outputs))
         return ThrowawayFaults(self.errors, results)
 

@@ -154,7 +154,7 @@ def correct_sides(model: Model, failed: CallId) -> None:
     checker, session = model.checker, model.sessions.of(failed.worker)
     for failure, step, actual in model.failures.kept_mismatches:
         with model.statuses[failed.worker].showing(Phase.TRIAGE, failure.inference, step.sample):
-            settled = session.run(step.fed)
+            settled = session.part(step.part).run(step.whole_feed())
         if checker.agree(actual, settled):
             found = differences(checker.checked_part(actual), step.baseline, checker.tolerance)
             model.failures.reverse(failure, actual, step.baseline, found)

@@ -1,8 +1,12 @@
 """What the graph does with each input, and so which values and sizes it can take."""
 
-from typing import NamedTuple
+import re
+from typing import Literal, NamedTuple
 
 from stress.graph.graph import KEEPS_SHAPE, Graph, Node
+from stress.tensors.types import DTYPE_BY_CODE
+
+NumberFormat = Literal["single", "half", "quantized"]
 
 # These only move the values of their first input about.
 REARRANGES = {
@@ -53,6 +57,10 @@ class Hints(NamedTuple):
     vocabulary: tuple[int | str, ...]
     fixed_axes: dict[int, int]  # sizes that a weight settles, by axis
     tokens_less: int | None = None  # it is the number of tokens, less this
+    # These come from a model's wiring and its config, and not from its graph.
+    is_state: bool = False
+    steps: int = 0  # that each get values of their own
+    usual_axes: dict[int, int] = {}  # noqa: RUF012
 
 
 def carries_values(node: Node, position: int) -> bool:
@@ -100,6 +108,12 @@ def hints_for(graph: Graph, name: str) -> Hints:
     )
 
 
+def positions_known(graph: Graph) -> int | None:
+    """The rows of GroupQueryAttention's tables of rotations."""
+    nodes = (node for node in graph.nodes if node.op == "GroupQueryAttention")
+    return next((graph.size_along(node.input(7), 0) for node in nodes), None)
+
+
 def table_sizes(graph: Graph, uses: list[tuple[Node, int]], shifts: int = 2) -> list[int]:
     sizes: list[int | None] = []
     for node, position in uses:
@@ -133,3 +147,11 @@ def fixed_axes(graph: Graph, name: str) -> dict[int, int]:
         elif node.op in ("LSTM", "GRU", "RNN"):
             axes[-1] = graph.size_along(weights, 2)
     return {axis: size for axis, size in axes.items() if size}
+
+
+def number_format(graph: Graph) -> NumberFormat:
+    """The coarsest that the model computes in."""
+    if any(re.search("Quant|^QLinear|Integer|NBits|Bnb4|^Q[A-Z]", node.op) for node in graph.nodes):
+        return "quantized"
+    types = {DTYPE_BY_CODE.get(tensor.data_type) for tensor in graph.constants.values()}
+    return "half" if types & {"float16", "bfloat16"} else "single"

@@ -54,7 +54,8 @@ def flags_from(options: Mapping[str, Any], scratch: Path) -> list[Flag]:
             raise InputError(f"unknown option {key!r}. {suggest(str(key), [*BY_KEY, 'out'])}")
         if value is None:
             continue
-        if isinstance(value, bool) and option.parse is not values.switch and key != "verbose":
+        is_switch = option.parse in (values.switch, values.feedback) or key == "verbose"
+        if isinstance(value, bool) and not is_switch:
             raise InputError(f"{option.flag} {value}: it takes a value, and is not a switch.")
         if option.parse is values.tensor_files and not isinstance(value, str | os.PathLike):
             from stress.planning.arrays import as_files  # numpy is slow to import

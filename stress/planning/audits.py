@@ -2,14 +2,12 @@
 
 from msgspec.structs import replace
 
-from stress.planning.options import GROUPS
+from stress.planning.options import GROUPS, INPUT_KEYS
 from stress.schema.errors import InputError
 from stress.schema.plan import Plan
 
 BUDGET_S = 60.0
-AUDIT_OPTIONS = [
-    option.key for group in ("inputs", "runtime", "output") for option in GROUPS[group]
-]
+AUDIT_OPTIONS = INPUT_KEYS + [o.key for group in ("runtime", "output") for o in GROUPS[group]]
 AUDIT_OPTIONS += ["atol", "rtol", "reference", "ref_atol", "ref_rtol", "allow", "strict"]
 AUDIT_OPTIONS += ["timeout", "load_timeout", "fail_fast", "isolate", "pin"]
 

@@ -3,6 +3,7 @@
 Later layers win: a plan's top, its [[model]] table, flags for all models, flags for one.
 """
 
+import os
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,10 +13,11 @@ import msgspec
 
 from stress.planning import values
 from stress.planning.discovery import MAX_MODELS, find_models
+from stress.planning.exports import as_exported
 from stress.planning.options import Flag, Settings
 from stress.planning.plan_file import Listed, read_plan
 from stress.schema.errors import InputError, suggest
-from stress.schema.plan import ModelPlan, Plan, TensorFile
+from stress.schema.plan import FLAGS_FOR_SOME, ModelPlan, Plan, Requirement, TensorFile
 
 HEADLESS_S = 10.0
 NO_REFERENCE = (
@@ -34,6 +36,7 @@ class Draft:
     name: str
     path: str
     case: Path | None = None  # its test case folder
+    export: Path | None = None  # its Hugging Face folder
     plan_top: Settings = field(default_factory=dict)
     plan_own: Settings = field(default_factory=dict)
     flags: Settings = field(default_factory=dict)
@@ -61,6 +64,8 @@ def build_plan(models: Sequence[str | Listed], flags: Sequence[Flag], open_ended
     checks_outputs = run.get("compare", True)
     plan = Plan(tuple(model_plan(draft, common, checks_outputs) for draft in drafts), **run)
     require_references(plan, drafts)
+    if "precision" in common and not any(draft.export for draft in drafts):
+        raise InputError("--precision picks from a Hugging Face folder. Name one as the model.")
     return plan
 
 
@@ -76,13 +81,19 @@ def require_references(plan: Plan, drafts: list[Draft]) -> None:
 
 def drafts_at(given: str, run: Settings) -> list[Draft]:
     """The models of a file, a folder or a plan. A plan adds its settings for the run to `run`."""
+    name, _, rest = given.partition("=")
+    if not (name and rest) or os.path.exists(given):
+        name, rest = "", given
     try:
-        path = Path(values.existing(given, Path()))
+        path = Path(values.existing(rest, Path()))
     except ValueError as error:
         raise InputError(f"{given}: {error}.") from None
-    if path.suffix.lower() == ".toml":
-        return read_drafts(path, run)
-    return [Draft(*model) for model in find_models(path)]
+    is_plan = path.suffix.lower() == ".toml"
+    drafts = read_drafts(path, run) if is_plan else [Draft(*model) for model in find_models(path)]
+    if name and (len(drafts) > 1 or not name.isprintable()):
+        raise InputError(f"{given}: a name is printable text, for one model. Name each by itself.")
+    drafts[0].name = name or drafts[0].name
+    return drafts
 
 
 def read_drafts(path: Path, run: Settings) -> list[Draft]:
@@ -95,7 +106,7 @@ def read_drafts(path: Path, run: Settings) -> list[Draft]:
 
 def listed_drafts(entry: Listed, top: Settings) -> list[Draft]:
     return [
-        Draft(entry.name or model.name, model.path, model.case, top, entry.settings)
+        Draft(entry.name or model.name, model.path, model.case, model.export, top, entry.settings)
         for model in find_models(Path(entry.path))
     ]
 
@@ -148,9 +159,7 @@ def model_plan(draft: Draft, common: Settings, checks_outputs: bool) -> ModelPla
     for key in RELATIVE if typed.keys() & set(RELATIVE) else ():
         stored.pop(key, None)
     settings = layered(stored, typed)
-    own = {
-        n for layer in (draft.plan_own, draft.flags) for key in BY_NAME for n in layer.get(key, ())
-    }
+    own = names_in(draft.plan_own) | names_in(draft.flags)
     dims = settings.get("dims", {})
     ranges = {name: (each[0], each[-1]) for name, each in dims.items() if isinstance(each, range)}
     # The largest size comes first, since the smallest can hide what an input is for.
@@ -162,14 +171,28 @@ def model_plan(draft: Draft, common: Settings, checks_outputs: bool) -> ModelPla
         "name": draft.name,
         "path": draft.path,
         "test_case": draft.case is not None,
-        "shared_names": sorted({n for key in BY_NAME for n in settings.get(key, ())} - own),
-        "requirements": [r for same in settings.get("requirements", {}).values() for r in same],
+        "shared_names": sorted(names_in(settings) - own),
+        "requirements": requirements_in(settings),
     }
-    return msgspec.convert(settings, ModelPlan)
+    return as_exported(msgspec.convert(settings, ModelPlan), draft.export)
+
+
+def names_in(settings: Settings) -> set[str]:
+    """All that may not fit a model: tensors, dimensions, and the flags for some kinds of model."""
+    names = {name for key in BY_NAME for name in settings.get(key, ())}
+    names |= {flag for key, flag in FLAGS_FOR_SOME.items() if settings.get(key)}
+    names |= {r.text for r in requirements_in(settings) if r.is_about_tokens}
+    pairs = settings.get("feedback")
+    return names | (set(pairs) if isinstance(pairs, dict) else set())
+
+
+def requirements_in(settings: Settings) -> list[Requirement]:
+    return [required for same in settings.get("requirements", {}).values() for required in same]
 
 
 def layered(below: Settings, above: Settings) -> Settings:
-    both = {key: below[key] | above[key] for key in above if isinstance(below.get(key), dict)}
+    tables = (key for key in above if type(below.get(key)) is type(above[key]) is dict)
+    both = {key: below[key] | above[key] for key in tables}
     if "allow" in below and "allow" in above:
         both["allow"] = [*below["allow"], *above["allow"]]
     for key in below.keys() & above.keys() & {"inputs", "references"}:

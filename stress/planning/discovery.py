@@ -1,10 +1,12 @@
 """Find the models in a file or folder."""
 
 import itertools
-from collections.abc import Iterator
+import os
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from stress.planning.exports import files_of_the_model
 from stress.schema.errors import InputError, accessing
 
 MAX_MODELS = 1024
@@ -16,6 +18,7 @@ class FoundModel(NamedTuple):
     name: str
     path: str
     case: Path | None = None  # its test case folder
+    export: Path | None = None  # its Hugging Face folder
 
 
 def find_models(path: Path) -> list[FoundModel]:
@@ -32,16 +35,19 @@ def find_models(path: Path) -> list[FoundModel]:
     return found
 
 
-def models_under(folder: Path) -> Iterator[FoundModel]:
+def models_under(folder: Path, taken: Collection[Path] = ()) -> Iterator[FoundModel]:
     files = model_files(folder)
     if case := as_test_case(folder):
         yield case
         files.remove(Path(case.path))
-    yield from (FoundModel(file.stem, str(file)) for file in files)
+    elif exported := files_of_the_model(folder):
+        yield FoundModel(Path(os.path.abspath(folder)).name, str(exported[0]), export=folder)
+        taken = exported
+    yield from (FoundModel(file.stem, str(file)) for file in files if file not in taken)
     for child in sorted(folder.iterdir()):
         foreign = child.name.startswith(".") or any((child / mark).exists() for mark in NOT_MODELS)
         if child.is_dir() and not foreign and not folder.resolve().is_relative_to(child.resolve()):
-            yield from models_under(child)
+            yield from models_under(child, taken)
 
 
 def model_files(folder: Path) -> list[Path]:

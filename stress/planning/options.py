@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stress.planning import values
 from stress.schema.errors import InputError
-from stress.schema.plan import MAX_WORKERS, ModelPlan
+from stress.schema.plan import MAX_STEPS, MAX_WORKERS, ModelPlan
 from stress.schema.units import parse_bytes, parse_cpus, parse_number, parse_seconds, parse_whole
 
 Settings = dict[str, Any]
@@ -52,7 +52,7 @@ Flag = tuple[Option, str]  # an option, and its value as typed
 
 
 def added(before: Any, value: Any) -> Any:
-    if isinstance(before, dict):
+    if isinstance(before, dict) and isinstance(value, dict):
         return before | {key: added(before.get(key), item) for key, item in value.items()}
     return before + value if isinstance(before, list) and isinstance(value, list) else value
 
@@ -62,6 +62,8 @@ def whole(least: int, most: int = 10**15) -> Callable[[str], int]:
 
 
 ratio = partial(parse_number, least=1, exclusive=True)
+positive = partial(parse_number, exclusive=True)
+signed = partial(parse_number, least=-1e6)
 switch = values.switch
 
 # fmt: off
@@ -82,7 +84,7 @@ GROUPS = {
     ],
     "inputs": [
         Option("--input", "[TENSOR=]PATH", "inputs", values.tensor_files,
-               ".bin, .npy, .npz, .pb, .json or a folder of samples"),
+               "tensors, a picture, sound or text, or a folder of them"),
         Option("--shape", "NAME=1x3x64x64", "shapes", values.shapes,
                "an input's shape; repeat it to rotate several"),
         Option("--dim", "NAME=N[,N]|LOW..HIGH", "dims", values.dims,
@@ -110,6 +112,36 @@ GROUPS = {
         Option("--save-samples", "DIR", "save_samples", values.empty_folder,
                "record inputs and outputs for --input and --reference"),
     ],
+    "episodes": [
+        Option("--prompt", "TEXT", "prompts", values.prompt,
+               "what a language model starts from; repeat it for several"),
+        Option("--prompt-tokens", "N", "prompt_tokens", whole(1, MAX_STEPS),
+               "the length of a prompt (default 32)"),
+        Option("--new-tokens", "N", "new_tokens", whole(1, MAX_STEPS),
+               "tokens to generate from each prompt (default 32)"),
+        Option("--feedback", "OUTPUT=INPUT", "feedback", values.feedback,
+               "feed an output to the next call (default: clear pairs)"),
+        Option("--no-feedback", "", "feedback", values.feedback,
+               "every call stands alone"),
+        Option("--steps", "N", "steps", whole(1, MAX_STEPS),
+               "calls before the state starts again (default 32)"),
+        Option("--precision", "NAME", "precision", str.strip,
+               "which files of a Hugging Face folder, as in fp16 or q4"),
+    ],
+    "pictures and sound": [
+        Option("--image-fit", "KIND", "image_fit", values.one_of("stretch", "crop", "pad"),
+               "stretch (default), crop or pad to the input's size"),
+        Option("--image-scale", "X", "image_scale", positive,
+               "a float input is (pixel * scale - mean) / std (default 1/255)"),
+        Option("--image-mean", "R,G,B", "image_mean", partial(values.colours, parse=signed),
+               "one value, or one for each channel (default 0)"),
+        Option("--image-std", "R,G,B", "image_std", partial(values.colours, parse=positive),
+               "the same (default 1)"),
+        Option("--image-channels", "rgb|bgr", "image_channels", values.one_of("rgb", "bgr"),
+               "their order (default rgb)"),
+        Option("--sample-rate", "HZ", "sample_rate", whole(1000, 768_000),
+               "what sound is converted to (default 16000)"),
+    ],
     "checks": [
         Option("-p --compare", "0|1", "compare", switch,
                "0: a new input each time, checked only for NaN"),
@@ -130,7 +162,7 @@ GROUPS = {
         Option("--tolerance", "PERCENT", "tolerance_percent", values.percent,
                "--ref-rtol as a percentage"),
         Option("--require", "RULE", "requirements", values.requirement,
-               "'p99<50ms', 'throughput>100/s' or 'memory<2GB'"),
+               "'p99<50ms', 'throughput>100/s', 'memory<2GB', 'ttft<1s', ..."),
         Option("--allow", "KIND", "allow", values.kinds,
                "findings of this kind only warn, as in --allow leak"),
         Option("--strict", "", "strict", switch,
@@ -205,3 +237,6 @@ GROUPS = {
 }
 # fmt: on
 OPTIONS = [option for group in GROUPS.values() for option in group]
+INPUT_KEYS = [
+    o.key for group in ("inputs", "episodes", "pictures and sound") for o in GROUPS[group]
+]

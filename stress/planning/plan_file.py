@@ -24,6 +24,8 @@ JOINTS = {
     "range": ":",
     "constant": ",",
     "pin": ",",
+    "image_mean": ",",
+    "image_std": ",",
     "provider": ",",
     "quantize": ":",
     "dequantize": ":",

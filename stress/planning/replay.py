@@ -13,7 +13,7 @@ from stress.planning.build import REFERENCE_TOLERANCES, Draft, layered, sort_fla
 from stress.planning.options import Flag
 from stress.runtime.installed import may_name_a_file
 from stress.schema.errors import InputError
-from stress.schema.facts import platform_name
+from stress.schema.facts import Phase, platform_name
 from stress.schema.plan import CPU_REFERENCE_TOLERANCE, ModelPlan, Plan, Replay, TensorFile
 from stress.schema.report import Bundle, Kind
 from stress.system.limits import CAN_PIN, allowed_cpus
@@ -77,7 +77,13 @@ def replay_plan(
         shmsize=then.shmsize,
         timeout_s=then.timeout_s,
         load_timeout_s=then.load_timeout_s,
-        replay=Replay(bundle.model_sha256, to_reach, tuple(lacking), platform, not is_users),
+        replay=Replay(
+            None if failed.decoders and failure.step else bundle.model_sha256,
+            to_reach,
+            tuple(lacking),
+            platform,
+            not is_users,
+        ),
     )
     return replace(plan, **({} if typed.keys() & length.keys() else length), **typed)
 
@@ -96,7 +102,7 @@ def failed_model(bundle: Bundle, then: ModelPlan, folder: Path, given: str | Non
     failure, inputs, expected = bundle.failure, folder / "inputs.npz", folder / "expected.npz"
     needed = {
         inputs: failure.sample is not None,
-        expected: bool(failure.differences) and not failure.diagnosis,
+        expected: bool(failure.differences) and failure.phase != Phase.AUDIT.label,
     }
     if missing := [file for file, is_needed in needed.items() if is_needed and not file.is_file()]:
         raise InputError(f"{missing[0]}: missing from the bundle. Copy the whole folder again.")
@@ -111,6 +117,11 @@ def failed_model(bundle: Bundle, then: ModelPlan, folder: Path, given: str | Non
         saved_inputs=failure.kind != "nonfinite",
         twin=not failure.diagnosis,
     )
+    if failure.step:  # one step of an episode, whose inputs hold all its state
+        model = replace(
+            model if not given else replace(model, decoders=()), steps=None, new_tokens=None
+        )
+        model = replace(model.part(failure.part), feedback=False)
     if not bundle.is_its_own:
         pin = then.pin if CAN_PIN and set(then.pin) <= set(allowed_cpus()) else ()
         pacing = {key: getattr(then, key) for key in PACING}
@@ -126,8 +137,8 @@ def failed_model(bundle: Bundle, then: ModelPlan, folder: Path, given: str | Non
 def companion(then: ModelPlan, path: str, failed: ModelPlan, shared_runtime: bool) -> ModelPlan:
     """A model that only has to work as it did. Its own findings are not what is asked."""
     has_files = all(os.path.exists(file.path) for file in then.inputs)
-    keys = ["shapes", "dims", "dim_ranges", "ranges", "constants", "shared_names", "batch"]
-    keys += ["quantize", "new_inputs", *PACING]
+    keys = ["shapes", "dims", "dim_ranges", "ranges", "constants", "batch"]
+    keys += ["quantize", "new_inputs", "prompt_tokens", "sample_rate", *PACING]
     return replace(
         harmless(then, path),
         inputs=then.inputs if has_files else (),
@@ -148,6 +159,7 @@ def harmless(then: ModelPlan, path: str) -> ModelPlan:
     same = ["atol", "rtol", "provider", "device_id", "optimization", "deterministic"]
     same += ["intra_threads", "sessions", "reload_every", "reload_from"]
     same += ["arena", "memory_patterns", "spinning"]
+    same += ["decoders", "config", "feedback", "steps", "new_tokens"]
     return ModelPlan(
         then.name,
         path,
@@ -155,6 +167,7 @@ def harmless(then: ModelPlan, path: str) -> ModelPlan:
         provider_options=kept(then.provider_options),
         session_config=kept(then.session_config),
         workers=min(MOST_WORKERS, then.workers),
+        shared_names=then.shared_names,
         **{key: getattr(then, key) for key in same},
     )
 

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -22,7 +23,9 @@ from stress.schema.units import (
 )
 
 LATENCIES = ("min", "mean", "p50", "p90", "p99", "p999", "max")
-SPELLINGS = {"p99.9": "p999", "median": "p50", "avg": "mean"}
+SPELLINGS = {"p99.9": "p999", "median": "p50", "avg": "mean", "tokens_per_s": "tokens"}
+TOKEN_TIMES = ("ttft", "itl")  # with one of the latencies after it, or else the median
+RATES = ("throughput", "tokens")
 MAX_SHAPES = 64
 VERSION_RULE = r"(==|~=|!=|<=|>=|<|>)\d[\w.*+]*"
 REQUIREMENT = rf"onnxruntime([-_][a-z\d]+)*(\[[\w,-]+\])?({VERSION_RULE}(,{VERSION_RULE})*)?"
@@ -65,6 +68,24 @@ def assignment(text: str, form: str) -> tuple[str, str]:
 
 def setting(text: str) -> dict[str, str]:
     return dict([assignment(text, "NAME=VALUE")])
+
+
+def feedback(text: str) -> dict[str, str] | bool:
+    with suppress(ValueError):
+        return switch(text)
+    return dict([assignment(text, "OUTPUT=INPUT")])
+
+
+def prompt(text: str) -> list[str]:
+    if not text or any("\ud800" <= character <= "\udfff" for character in text):
+        raise ValueError("expected some text, in UTF-8")
+    return [text]
+
+
+def colours(text: str, parse: Callable[[str], float]) -> tuple[float, ...]:
+    if len(parts := text.strip("[]() ").split(",")) not in (1, 3):
+        raise ValueError("expected one number, or three with commas between")
+    return tuple(map(parse, parts))
 
 
 def runtime_setting(text: str) -> dict[str, str]:
@@ -118,21 +139,29 @@ def scaling(text: str) -> dict[str, Scaling]:
     return {name or EVERY_TENSOR: Scaling(float(match[1]), int(match[2] or 0))}
 
 
+def metric_named(name: str) -> str:
+    if of_tokens := re.fullmatch(rf"({'|'.join(TOKEN_TIMES)})(?:[._-](.+))?", name):
+        figure = SPELLINGS.get(of_tokens[2], of_tokens[2] or "p50")
+        if figure in LATENCIES:
+            return f"{of_tokens[1]}_{figure}"
+    if (metric := SPELLINGS.get(name, name)) not in (*LATENCIES, *RATES, "memory"):
+        known = ", ".join((*LATENCIES, *RATES, "memory", *TOKEN_TIMES, "ttft_p99"))
+        raise ValueError(f"there is no metric {metric!r}. Choose from {known}")
+    return metric
+
+
 def requirement(text: str) -> dict[str, list[Requirement]]:
     match = re.fullmatch(r"\s*([\w.-]+)\s*(<=|>=|<|>)\s*(.+?)\s*", text)
     if not match:
         raise ValueError("expected a form such as 'p99<50ms', in quotes because of the shell")
-    metric, relation, amount = match[1].lower(), match[2], match[3]
-    metric = SPELLINGS.get(metric, metric)
-    if metric not in (known := (*LATENCIES, "throughput", "memory")):
-        raise ValueError(f"there is no metric {metric!r}. Choose from {', '.join(known)}")
-    if (relation[0] == ">") != (metric == "throughput"):
+    metric, relation, amount = metric_named(match[1].lower()), match[2], match[3]
+    if (relation[0] == ">") != (metric in RATES):
         meant = relation.translate(str.maketrans("<>", "><"))
         raise ValueError(f"that asks for a bad result. Did you mean '{match[1]}{meant}{amount}'?")
-    example = {"throughput": "/s", "memory": "MB"}.get(metric, "ms")
-    if re.fullmatch(NUMBER, amount.lower()):
+    example = "/s" if metric in RATES else "MB" if metric == "memory" else "ms"
+    if re.fullmatch(NUMBER, amount.lower()) and not match[1].endswith("per_s"):
         raise ValueError(f"{amount} needs a unit, as in {amount}{example}")
-    if metric == "throughput":
+    if metric in RATES:
         limit = parse_number(amount.removesuffix("/s"))
     else:
         limit = parse_bytes(amount) if metric == "memory" else 1000 * parse_seconds(amount)

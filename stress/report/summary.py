@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from stress.report import words
+from stress.report.episodes import token_speed
 from stress.report.terminal import STYLES, labelled, table, text
 from stress.schema.report import Finding, ModelReport, Report, RequirementResult, Snapshot
 from stress.schema.units import counted, figure, show_bytes, show_clock, show_ms
@@ -144,6 +145,7 @@ def progress_line(snapshot: Snapshot) -> str:
     if len(measured) <= MODELS_IN_A_LINE:
         parts += (
             f"{m.name} {figure(m.throughput_per_s)}/s p99 {show_ms(m.latency_ms.p99)}"
+            + (f" ({token_speed(m.generation)})" if m.generation else "")
             + " (other programs are busy)" * m.disturbed
             for m in measured
         )

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from stress.report.episodes import episode_details, generation_details
 from stress.runtime.installed import provider_title
 from stress.schema.audits import AuditInfo, Diagnosis
 from stress.schema.facts import Fill, TensorSpec
@@ -155,7 +156,7 @@ def inputs(model: ModelReport, most: int = 6) -> list[str]:
     lines = dict.fromkeys(
         fill_text(fill, spec)
         for recipe in model.samples.recipes
-        for fill, spec in zip(recipe, model.info.inputs, strict=True)
+        for fill, spec in zip(recipe, model.info.sample_inputs, strict=True)
     )
     more = [f"and {len(lines) - most} more"] if len(lines) > most else []
     return [*list(lines)[:most], *more] or ["none"]
@@ -170,14 +171,19 @@ def checking(plan: Plan, wanted: ModelPlan, model: ModelReport) -> str:
         return "values not checked; only errors and NaN are looked for"
     if not model.samples:
         return ""
-    text = counted(model.samples.count, "sample")
+    has_episodes = model.info and model.info.wiring
+    text = counted(model.samples.count, "episode" if has_episodes else "sample")
     if model.samples.twins:
         text += f" (with {counted(model.samples.twins, 'altered twin')})"
     elif model.samples.count == 1 and not model.samples.has_new_inputs:
         text += " (too few to show a stale inner buffer)"
     if model.samples.has_new_inputs:
         new = model.distinct_inputs - model.samples.distinct
-        text += f" and {counted(new, 'new input')}" if model.distinct_inputs else " and new inputs"
+        text += (
+            f" and {counted(new, 'new step' if has_episodes else 'new input')}"
+            if model.distinct_inputs
+            else " and new inputs"
+        )
     text += f", {within(wanted.run_tolerance)}" if wanted.run_tolerance else ", bit for bit"
     if model.samples.references:
         source = "CPU reference" if wanted.cpu_reference else "reference"
@@ -234,10 +240,13 @@ def details(report: Report, model: ModelReport) -> list[tuple[str, str]]:
         ),
         ("provider", provider(model)),
         ("device", str(model.device or "")),
+        *episode_details(wanted, model),
         ("inputs", "\n".join(inputs(model))),
         ("checks", checking(report.plan, wanted, model) * (not report.plan.audit_s)),
         ("audit", audit(model.audit) if model.audit else ""),
+        ("cache", model.audit.cache if model.audit else ""),
     ]
+    lines += generation_details(model)
     if pacing := model.pacing:
         text = f"service p50 {show_ms(pacing.service_ms.p50)}, p99 {show_ms(pacing.service_ms.p99)}"
         if pacing.rate_per_s:

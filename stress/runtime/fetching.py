@@ -12,13 +12,17 @@ from stress.schema.errors import InputError
 from stress.schema.units import command_line
 
 # pyproject.toml has the same bounds.
+TOKENIZERS = "tokenizers>=0.20"
 ENGINE_NEEDS = (
     "ml_dtypes>=0.5.1,<0.6",
     "msgspec>=0.20",
     "nvidia-ml-py>=12.535.77",
     "onnx>=1.19.1",
+    "pillow>=10.1",
     "protobuf>=4.25.1",
     "psutil>=7",
+    "soundfile>=0.12.1",
+    TOKENIZERS,
 )
 OTHER_PYTHONS = ("3.13", "3.12", "3.11", "3.10")  # for a runtime that has no wheel for ours
 NO_SOLUTION = "No solution found"
@@ -75,9 +79,10 @@ class Fetcher:
 
     def install_engine_needs(self, python: str, numpy: str, folder: Path) -> None:
         """They must work with the environment's numpy, and not bring their own."""
-        wanted = [*ENGINE_NEEDS, f"numpy=={numpy}.*"]
+        wanted = [*(need for need in ENGINE_NEEDS if need != TOKENIZERS), f"numpy=={numpy}.*"]
         pins = self.resolve(wanted, "--python", python, "--no-emit-package", "numpy")
-        self.install(pins, "--python", python, "--target", str(folder))
+        # What tokenizers depends on is only for downloading, which an engine never does.
+        self.install(f"{pins}\n{TOKENIZERS}", "--python", python, "--target", str(folder))
 
     def resolve(self, requirements: list[str], *options: str) -> str:
         """Left alone, uv would download a whole Python for each version that it is asked about."""

@@ -7,29 +7,47 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stress.graph.graph import Graph
+from stress.graph.mapped import read_if_large
 from stress.graph.noise import with_fixed_noise
 from stress.graph.proto import parse_model, read_model_file
 from stress.runtime.ort_format import is_ort_format, parse_ort_model
 from stress.schema.errors import InputError, accessing
 from stress.schema.facts import ModelInfo
+from stress.schema.plan import ModelPlan
 from stress.schema.units import MB
 
 
 class ModelFile(NamedTuple):
     graph: Graph
-    sha256: str
-    size: int  # with its external weights
+    sha256: str  # these two cover the other files too
+    size: int
+    other_files: tuple[str, ...]  # its external weights, and its decoders with theirs
+    decoders: tuple[Graph, ...]
 
 
-def read_model(path: Path) -> ModelFile:
-    data = read_model_file(path)
-    graph = Graph(parse_ort_model(data, path) if is_ort_format(data) else parse_model(data, path))
-    weights = [path.parent / name for name in graph.external_files()]
-    for name, file in zip(graph.external_files(), weights, strict=True):
+def read_model(model: ModelPlan) -> ModelFile:
+    files = [Path(model.part(number).path) for number in range(1 + len(model.decoders))]
+    graph, *decoders = graphs = list(map(read_graph, files))
+    paths = {
+        name: file.parent / name
+        for file, own in zip(files, graphs, strict=True)
+        for name in (file.name, *own.external_files())
+    }
+    size = sum(path.stat().st_size for path in paths.values())
+    return ModelFile(graph, sha256_of(paths.values()), size, tuple(paths)[1:], tuple(decoders))
+
+
+def read_graph(path: Path) -> Graph:
+    graph = Graph(read_if_large(path) or parse_either(read_model_file(path), path))
+    for name in graph.external_files():
+        file = path.parent / name
         if Path(name).is_absolute() or ".." in Path(name).parts or not file.is_file():
             raise InputError(f"{path}: its weights are not in {file}. Put that file beside it.")
-    size = len(data) + sum(file.stat().st_size for file in weights)
-    return ModelFile(graph, sha256_of(weights, data), size)
+    return graph
+
+
+def parse_either(data: bytes, path: Path) -> object:
+    return parse_ort_model(data, path) if is_ort_format(data) else parse_model(data, path)
 
 
 def without_randomness(path: Path) -> bytes | None:
@@ -37,8 +55,8 @@ def without_randomness(path: Path) -> bytes | None:
     return None if is_ort_format(data) else with_fixed_noise(parse_model(data, path))
 
 
-def sha256_of(files: Iterable[Path], before: bytes = b"") -> str:
-    sha = hashlib.sha256(before)
+def sha256_of(files: Iterable[Path]) -> str:
+    sha = hashlib.sha256()
     for path in files:
         with accessing(path), path.open("rb") as file:
             while block := file.read(MB):

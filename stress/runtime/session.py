@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -66,6 +67,11 @@ class Session:
         self.fills = itertools.cycle((0xFF, 0x5A))
         if settings.on_device:
             self.take_device(device_number(model))
+        self.decoders = [Session(model.part(n + 1), settings) for n in range(len(model.decoders))]
+
+    def part(self, number: int) -> "Session":
+        """The session on one of a model's files."""
+        return self.decoders[number - 1] if number else self
 
     def take_device(self, number: int) -> None:
         settings = self.settings
@@ -96,9 +102,13 @@ class Session:
     def close(self) -> None:
         """Destroy the session now, unless a call made from it is still held."""
         self.session = self.native = self.device = None
+        self.decoders = []
 
     def nodes_by_provider(self) -> dict[str, int]:
-        return self.placement.nodes_by_provider(self.session)
+        counts = Counter(self.placement.nodes_by_provider(self.session))
+        for decoder in self.decoders:
+            counts.update(decoder.nodes_by_provider())
+        return dict(counts)
 
     def signature(self, graph: Graph) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
         inputs = tuple(

@@ -27,6 +27,7 @@ SAMPLE_BUDGET_S = 3.0
 SAMPLES, FEWER_SAMPLES = 5, 3
 # Not the run's own tolerance, which must not change the samples that it is applied to.
 CLEARLY = Tolerance(atol=1e-4, rtol=1e-2)
+LARGE_MODEL = 32 * MB
 COPIES = 4  # of each sample's inputs and outputs, while it is prepared and repeated
 
 
@@ -70,8 +71,9 @@ class Chooser:
         if self.model.workers > 1:  # so that each worker can have samples of its own
             wanted = max(wanted, min(FEWER_SAMPLES * self.model.workers, 64 * MB // (size + 1)))
         affordable = max(2, int(self.budget_s / (self.slowest_s + 1e-9)))
+        wanted = wanted if wanted <= affordable else min(affordable, FEWER_SAMPLES)
         count = self.model.samples or (
-            wanted if wanted <= affordable else min(affordable, FEWER_SAMPLES)
+            self.episodes_wanted() if self.source.info.wiring else wanted
         )
         if not any(map(varies, recipe)):
             count = 1
@@ -81,6 +83,10 @@ class Chooser:
         except Rejected as error:
             raise self.no_valid_input(recipe, error) from None
         return samples[:count]
+
+    def episodes_wanted(self) -> int:
+        """Each is many calls, which a large model needs seconds for."""
+        return 2 if self.source.info.size > LARGE_MODEL else FEWER_SAMPLES
 
     def from_files(self) -> list[Sample]:
         guess, samples = self.search(self.source.specs_around(0), 0)
@@ -193,8 +199,9 @@ class Chooser:
         self, recipe: Recipe, error: Rejected, file_sample: int | None = None
     ) -> InputError:
         if file_sample is not None:
+            source = self.model.inputs[0].path if self.model.inputs else "--prompt"
             return RejectedInput(
-                f"it rejects sample {file_sample} of {self.model.inputs[0].path} "
+                f"it rejects sample {file_sample} of {source} "
                 f"({sketch(recipe)}): {error} Correct that file, or add the inputs that it lacks."
             )
         if not recipe:
@@ -206,7 +213,7 @@ class Chooser:
             for spec in self.source.variants[0]
             if spec.shape is None or not all(isinstance(dim, int) for dim in spec.shape)
         ]
-        integers = [spec.name for spec in self.source.info.inputs if "int" in spec.dtype]
+        integers = [spec.name for spec in self.source.specs if "int" in spec.dtype]
         name = (integers or [recipe[0].name])[0]
         flags = [f"--shape {name}=AxB" for name in dynamic[:3]]
         flags += [f"--range {name}=LOW:HIGH", f"--constant {name}=VALUE"]

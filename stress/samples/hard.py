@@ -34,7 +34,8 @@ FLOATS: dict[str, Draw] = {
 
 class HardInputs:
     def __init__(self, source: SampleSource, hints: dict[str, Hints], guess: Guess) -> None:
-        self.source, self.hints, self.guess = source, hints, guess
+        self.source, self.guess = source, guess
+        self.hints = {name: each._replace(steps=0, is_state=False) for name, each in hints.items()}
         self.specs = source.variants[0]
         self.draws = itertools.count(1000)
 

@@ -43,9 +43,11 @@ def make_blueprint(
     source: SampleSource, origins: Sequence[Origin], hints: dict[str, Hints], guess: Guess | None
 ) -> bytes:
     """Empty if there is nothing to vary."""
-    model, specs = source.model, source.info.inputs
+    model, specs = source.model, source.specs
     if model.saved_blueprint or not model.new_inputs:
         return model.saved_blueprint
+    if source.info.wiring and source.given:  # their episodes differ in length
+        return b""
     templates = {
         (origin.recipe, origin.file_sample): Template(origin.recipe, number)
         for number, origin in reversed(list(enumerate(origins)))
@@ -62,7 +64,7 @@ class NewInputs:
         self, blueprint: bytes, source: SampleSource, anchor: Callable[[int], Values]
     ) -> None:
         self.blueprint = msgspec.msgpack.decode(blueprint, type=Blueprint)
-        self.specs, self.key, self.anchor = source.info.inputs, source.key, anchor
+        self.specs, self.key, self.anchor = source.specs, source.key, anchor
         self.templates = [
             replace(template, recipe=self.widened(template.recipe))
             for template in self.blueprint.templates

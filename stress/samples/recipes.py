@@ -6,12 +6,13 @@ import re
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from stress.graph.hints import Hints
 from stress.samples.overrides import Specs
 from stress.samples.shapes import Sizing, cached_tokens, choose_shapes, is_length, tokens
 from stress.schema.errors import InputError
-from stress.schema.facts import Fill, Recipe, TensorSpec
+from stress.schema.facts import Fill, Recipe, TensorSpec, varies
 from stress.schema.plan import ModelPlan, Shape
 from stress.tensors.conform import converted
 from stress.tensors.types import ELEMENT_TYPES, integer_limits, is_float, widened
@@ -20,6 +21,7 @@ WORDS = ("alpha", "bravo", "charlie", "delta", "echo", "the quick fox", "Monday"
 CONTROL_SIZE = 4  # beside a larger input, one this small steers the model and is not data
 INTEGER_GUESSES = (AS_HINTED, BINARY, ZEROS, ONES) = range(4)
 FLOAT_RANGES = (None, (0.1, 0.9), (-1.0, 1.0), (1.0, 2.0), (0.0, 255.0))
+FED_BACK = "at first, and then fed back"
 SAMPLE_RATES = (16000, 8000, 22050, 44100)
 
 
@@ -43,9 +45,13 @@ class RecipeBuilder:
         return tuple(
             Fill(spec.name, self.shapes[spec.name], "file")
             if spec.name in from_files
-            else self.asked(spec) or self.derived(spec)
+            else self.for_each_step(self.asked(spec) or self.derived(spec))
             for spec in self.specs
         )
+
+    def for_each_step(self, fill: Fill) -> Fill:
+        steps = self.hints[fill.name].steps
+        return replace(fill, shape=(steps, *fill.shape)) if steps and varies(fill) else fill
 
     def asked(self, spec: TensorSpec) -> Fill | None:
         name, shape = spec.name, self.shapes[spec.name]
@@ -63,6 +69,8 @@ class RecipeBuilder:
             return Fill(name, (), "normal", values=keys, reason="map")
         if spec.dtype == "string" or hints.vocabulary:
             return Fill(name, shape, "choice", values=hints.vocabulary or WORDS, reason="words")
+        if hints.is_state:
+            return constant(name, shape, 0, FED_BACK)
         if hints.turns_dropout_on:
             return constant(name, shape, 0, "training mode")
         if self.is_mask(spec):

@@ -57,6 +57,8 @@ def open_size(spec: TensorSpec, axis: int, specs: Specs, hints: Hints, sizing: S
     rung, leads = sizing.rung, spec is specs[0]
     if fixed := hints.fixed_axes.get(axis) or hints.fixed_axes.get(axis - rank):
         return fixed
+    if axis in hints.usual_axes and (rung == 0 or not is_float(spec.dtype)):
+        return hints.usual_axes[axis]
     if hints.is_time_major:
         return 1 if axis == 1 else LENGTHS[rung]
     if axis == batch_axis(spec, specs) and (rank > 1 or "batch" in label or is_length(spec, hints)):

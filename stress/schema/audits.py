@@ -28,6 +28,7 @@ class AuditInfo(Struct, frozen=True):
     seconds: float = 0.0
     errors: tuple[float, ...] = ()  # the worst relative error in each equal stretch of the graph
     skipped: str = ""  # why there was no audit
+    cache: str = ""  # for a decoder: what came of holding its steps to one pass over the text
 
 
 class NodeSketch(Struct, frozen=True):

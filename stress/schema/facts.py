@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from stress.schema.audits import Diagnosis
+from stress.schema.audits import AuditCause, Diagnosis
 from stress.schema.plan import Scaling, Shape
 
 Dim = int | str | None  # fixed, dynamic with a name, or dynamic without one
@@ -77,15 +77,40 @@ class Origin(Struct, frozen=True):
     twin: int = 0  # above 0: which alteration was applied to the file's values
 
 
+class Wiring(Struct, frozen=True):
+    """How the calls of an episode feed each other."""
+
+    pairs: dict[str, str]  # from an output to an input of the next step
+    sample_inputs: tuple[TensorSpec, ...]  # what an episode starts from
+    steps: int  # the most in one episode
+    decodes: bool = False  # each step picks a token; otherwise it takes the next chunk of a stream
+    has_encoder: bool = False  # as its first step
+
+    @property
+    def streamed(self) -> dict[str, int]:
+        """The inputs that a sample may hold one value of for each step, with their own ranks."""
+        return {
+            spec.name: len(spec.shape)
+            for spec in self.sample_inputs
+            if spec.shape is not None
+            and not (self.decodes or spec.containers or spec.name in self.pairs.values())
+        }
+
+
 class ModelInfo(Struct, frozen=True):
     sha256: str
     size: int
-    external_data: tuple[str, ...]
+    external_data: tuple[str, ...]  # the other files that it needs: weights and decoders
     opsets: dict[str, int]
     nodes: int
     random_operators: tuple[str, ...]
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    wiring: Wiring | None = None
+
+    @property
+    def sample_inputs(self) -> tuple[TensorSpec, ...]:
+        return self.wiring.sample_inputs if self.wiring else self.inputs
 
 
 class SampleInfo(Struct, frozen=True):
@@ -100,6 +125,7 @@ class SampleInfo(Struct, frozen=True):
     distinct: int = 0  # of these anchors
     has_new_inputs: bool = False
     shape_labels: tuple[str, ...] = ()  # where latency is also given by shape or size
+    conversions: tuple[str, ...] = ()  # what was done to pictures, sound and text
 
 
 class Device(Struct, frozen=True):
@@ -109,6 +135,19 @@ class Device(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.name}, driver {self.driver}" if self.driver else self.name
+
+
+class Decoded(Struct, frozen=True):
+    """The first anchor of a language model, and what its contexts take."""
+
+    prompt_ids: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    prompt: str | None  # these two need a tokenizer
+    text: str | None
+    batch: int
+    # For each of the shape labels, at its longest context: the cache, and the whole process.
+    cache_bytes: dict[int, int]
+    memory_bytes: dict[int, int]
 
 
 class SessionInfo(Struct, frozen=True):
@@ -127,6 +166,10 @@ class SessionInfo(Struct, frozen=True):
     uneven: bool = False  # its samples differ much in how long they take
     device: Device | None = None
     device_buffers: bool = False  # inputs, outputs and poison were copied to the device's memory
+    slowest_ms: float = 0.0  # of its samples' calls
+    episode_ms: float = 0.0  # these two are 0 for a model with no episodes
+    episode_bytes: int = 0  # what a worker holds by the end of one
+    decoded: Decoded | None = None
 
 
 class Element(Struct, frozen=True):
@@ -171,6 +214,9 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     bundle: str | None = None  # relative to the run folder
     invalid: bool = False  # a plain CPU session does the same with this new input
     diagnosis: Diagnosis | None = None  # from an audit
+    step: str = ""  # where in its episode, in words. The bundle's inputs are then that step's
+    part: int = 0  # which of the model's files took the step
+    cure: tuple[AuditCause, str | None] | None = None  # of a cache's audit: its cause and flags
 
 
 class Repeats(Struct, frozen=True):

@@ -80,6 +80,8 @@ class Started(Message, frozen=True):
     info: SessionInfo
 
 
+# The first two of a decoder's shape labels. The others are bands of context lengths.
+ENCODER, PROMPT = 0, 1
 WorkerState = Literal["running", "paused", "done", "gave up"]
 
 
@@ -95,6 +97,7 @@ class Interval(Message, frozen=True, omit_defaults=True):
     new_inputs: int = 0
     invalid: dict[str, int] = {}  # new inputs, by the kind of failure
     by_shape: dict[int, Histogram] = {}
+    first_tokens: Histogram | None = None  # a decoder's time to each, with its encoder's call
     failures: dict[str, int] = {}  # by kind, errors aside
     errors: dict[str, int] = {}  # by message
     service: Histogram | None = None

@@ -2,18 +2,24 @@
 
 import re
 import zlib
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from stress.schema.errors import InputError
+from stress.schema.exports import Fit, ModelConfig
 from stress.schema.units import MB
 
 Shape = tuple[int, ...]
 Action = Literal["choose", "load", "start", "audit", "run", "explain", "stop", "unload"]
 EVERY_TENSOR = "*"
 MAX_WORKERS = 4096
+MAX_STEPS = 100_000
+# Given for all models, these need fit only one.
+FLAGS_FOR_SOME = {"steps": "--steps", "prompts": "--prompt"}
+FLAGS_FOR_SOME |= {"prompt_tokens": "--prompt-tokens", "new_tokens": "--new-tokens"}
 
 
 class Tolerance(Struct, frozen=True):
@@ -40,18 +46,27 @@ class TensorFile(Struct, frozen=True):
 
 
 class Requirement(Struct, frozen=True):
-    """`limit` is in milliseconds, inferences per second or bytes, as the metric is."""
+    """`limit` is in milliseconds, calls or tokens per second, or bytes, as the metric is."""
 
     text: str
     metric: str
     relation: Literal["<", "<=", ">", ">="]
     limit: float
 
+    @property
+    def is_about_tokens(self) -> bool:
+        return self.metric.startswith(("tokens", "ttft", "itl"))
+
 
 class ModelPlan(Struct, frozen=True, omit_defaults=True):
     name: str
     path: str
     test_case: bool = False
+    decoders: tuple[str, ...] = ()  # files beside `path`, which take the later steps of an episode
+    precision: str | None = None  # these two are set where its folder holds several
+    other_precisions: tuple[str, ...] = ()
+    config: ModelConfig = ModelConfig()
+    tokenizer: str | None = None
 
     inputs: tuple[TensorFile, ...] = ()
     references: tuple[TensorFile, ...] = ()
@@ -60,7 +75,7 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
     dim_ranges: dict[str, tuple[int, int]] = {}  # `dims` then holds the two ends
     ranges: dict[str, tuple[float, float]] = {}
     constants: dict[str, str] = {}
-    # Tensors and dimensions that were named for all models: this one need not have them.
+    # Tensors, dimensions and flags that were named for all models: this one need not have them.
     shared_names: tuple[str, ...] = ()
     batch: int | None = None
     samples: int | None = None
@@ -69,6 +84,18 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
     quantize: dict[str, Scaling] = {}
     dequantize: dict[str, Scaling] = {}
     time_quantization: bool = False
+
+    feedback: dict[str, str] | bool = True  # from outputs to inputs; True pairs them unaided
+    steps: int | None = None
+    prompts: tuple[str, ...] = ()
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+    image_fit: Fit | None = None
+    image_scale: float | None = None
+    image_mean: tuple[float, ...] | None = None
+    image_std: tuple[float, ...] | None = None
+    image_channels: Literal["rgb", "bgr"] | None = None
+    sample_rate: int | None = None
 
     atol: float | None = None
     rtol: float | None = None
@@ -117,6 +144,12 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
             "a --dim range is drawn by new inputs, which --no-new-inputs turns off; list sizes": (
                 self.dim_ranges and not self.new_inputs
             ),
+            "--prompt and --input both give its inputs; keep one": self.prompts and self.inputs,
+            "--samples counts random samples, and --prompt brings its own; keep one": (
+                self.samples and self.prompts
+            ),
+            "its files are an encoder and decoders, which --no-feedback would leave unconnected; "
+            "name the .onnx files one by one": self.decoders and not self.feedback,
             "--arrivals poisson needs a --rate": self.arrivals == "poisson" and not self.rate,
             "--reload-from needs --reload-every": (
                 self.reload_from == "memory" and not self.reload_every
@@ -138,6 +171,12 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
         for message, applies in refusals.items():
             if applies:
                 raise InputError(f"{self.name}: {message}.")
+
+    def part(self, number: int) -> "ModelPlan":
+        """One of its files, as a model of its own."""
+        path = Path(self.path)
+        file = path.with_name(Path(self.decoders[number - 1]).name) if number else path
+        return replace(self, path=str(file), decoders=()) if self.decoders else self
 
     def flat_out(self) -> "ModelPlan":
         """Without the pacing and the limits, which describe a soak."""

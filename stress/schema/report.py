@@ -131,6 +131,22 @@ class ShapeReport(Struct, frozen=True):
     label: str
     inferences: int
     latency_ms: Latency
+    cache_bytes: int | None = None  # these two are a decoder's, at the band's longest context
+    memory_bytes: int | None = None
+
+
+class Generation(Struct, frozen=True):
+    """A language model's figures, which leave any queue out, and its first anchor's tokens."""
+
+    tokens: int
+    tokens_per_s: float  # of those after each first one, in the time that prompts did not take
+    ttft_ms: Latency  # the time to a first token
+    itl_ms: Latency  # the time between tokens
+    prompts: int
+    prompt_ids: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    prompt: str | None
+    text: str | None
 
 
 class Pacing(Struct, frozen=True):
@@ -179,6 +195,7 @@ class ModelReport(Struct, frozen=True):
     runtime_version: str | None = None
     versions: dict[str, str] = {}  # in the environment that it ran in
     audit: AuditInfo | None = None
+    generation: Generation | None = None
 
     @property
     def label(self) -> str:

@@ -25,6 +25,7 @@ def rebuild_inputs(bundle: Path, plan: Plan, info: ModelInfo, saved: SavedFailur
         or saved.failure.kind == "reference"
         or saved.failure.invalid
         or saved.failure.diagnosis
+        or saved.failure.step  # its inputs are one step's, and the anchors whole episodes
     ):
         others = []
     lacks_own = not (bundle / "inputs.npz").exists()

@@ -154,6 +154,8 @@ class Supervisor:
         for model in map(self.state.model, self.started):
             if session := model.session:
                 call_ms = model.service_ms.p50 or session.solo_ms * self.plan.threads_at_once
+                # A new episode is repeated before the run ends.
+                call_ms += session.episode_ms * self.plan.threads_at_once
                 times_ms.append(call_ms + (session.load_ms if model.reloads else 0))
         return max(times_ms) / 1000
 

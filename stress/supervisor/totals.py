@@ -29,12 +29,12 @@ from stress.schema.report import (
     Pacing,
     Point,
     Reloads,
-    ShapeReport,
     State,
     Usage,
     WorkerReport,
 )
 from stress.schema.series import Series
+from stress.supervisor.generation import generation, shape_reports
 from stress.verdict.failures import FailedCalls
 
 RECENT_POINTS = 60
@@ -100,6 +100,7 @@ class ModelTotals:
         self.blueprint, self.new_inputs = b"", 0
         self.invalid: Counter[str] = Counter()
         self.by_shape: dict[int, Histogram] = defaultdict(Histogram)
+        self.first_tokens = Histogram()
         self.trends_judged: set[str] = set()
         self.doubts: dict[str, str] = {}
         self.counts: Counter[str] = Counter()
@@ -178,7 +179,7 @@ class ModelTotals:
 
     def take_failure(self, failure: Failure, t: float) -> None:
         for position, (since, known) in enumerate(self.failures):
-            if replace(known, differences=()) == replace(failure, differences=()):
+            if replace(known, differences=failure.differences, cure=failure.cure) == failure:
                 self.failures[position] = since, failure
                 return
         self.failures.append((t, failure))
@@ -209,6 +210,7 @@ class ModelTotals:
             (self.window, latency),
             (self.service, interval.queued and interval.service),
             (worker.reloads, interval.reloads),
+            (self.first_tokens, interval.first_tokens),
             (self.loads, interval.loads),
             (self.unloads, interval.unloads),
         ):
@@ -248,6 +250,7 @@ class ModelTotals:
         histogram = merged(worker.latency for worker in self.workers)
         seconds = round(max(worker.seconds for worker in workers), 9)
         kept = Counter(failure.kind for _, failure in self.failures if not failure.invalid)
+        decoded = self.session.decoded if self.session else None
         pacing = reloads = None
         if self.plan.rate or self.plan.burst or self.plan.queue_size:
             backlog = sum(worker.backlog for worker in self.workers)
@@ -287,9 +290,8 @@ class ModelTotals:
             if self.samples and self.checked
             else 0,
             invalid_inputs=self.invalid.total(),
-            shapes=tuple(
-                ShapeReport(self.samples.shape_labels[shape], times.count, times.summary())
-                for shape, times in sorted(self.by_shape.items())
-                if self.samples
-            ),
+            shapes=shape_reports(self.by_shape, self.samples, decoded),
+            generation=generation(decoded, self.by_shape, self.first_tokens, seconds, len(workers))
+            if decoded
+            else None,
         )

@@ -9,8 +9,16 @@ from stress.schema.plan import ModelPlan, Plan
 from stress.schema.report import Environment, Finding, ModelReport, Usage
 from stress.schema.series import LowPoints
 from stress.schema.units import GB
-from stress.verdict.drift import TAIL_CALLS, Drift
-from stress.verdict.leaks import FEWEST_CALLS, LEAK_S, RESOURCES, History, Leak, leaks
+from stress.supervisor.drifts import calls_for_drifts, drifts_for
+from stress.verdict.leaks import (
+    FEWEST_CALLS,
+    LEAK_S,
+    RESOURCES,
+    History,
+    Leak,
+    held_by_episodes,
+    leaks,
+)
 from stress.verdict.slowdowns import slowdown
 from stress.verdict.standing import provisional
 
@@ -19,7 +27,8 @@ JUDGE_EVERY_S = 1.0
 
 
 class EngineHistory:
-    def __init__(self, models: Sequence[ModelPlan]) -> None:
+    def __init__(self, models: Sequence[ModelPlan], episode_bytes: int) -> None:
+        self.episode_bytes = episode_bytes
         self.models = tuple(model.name for model in models)
         self.workers = sum(model.workers for model in models)
         self.amounts: dict[str, LowPoints] = defaultdict(LowPoints)
@@ -49,7 +58,15 @@ class EngineHistory:
         if not self.is_judged:
             amounts = {name: series.points for name, series in self.amounts.items()}
             counts = self.inferences.points, self.reloads.points
-            history = History(self.models, self.workers, amounts, *counts, self.t, self.runaway)
+            history = History(
+                self.models,
+                self.workers,
+                amounts,
+                *counts,
+                self.t,
+                self.runaway,
+                self.episode_bytes,
+            )
             self.current, self.is_judged = leaks(history, plan), True
 
     def keep(self, plan: Plan) -> None:
@@ -68,9 +85,11 @@ class Trends:
         self.plan, self.machine = plan, machine
         self.drifts = {n: drifts_for(plan, plan.models[n], model) for n, model in models.items()}
         held: dict[int, list[ModelPlan]] = defaultdict(list)
-        for index in models:
+        episodes = Counter[int]()
+        for index, model in models.items():
             held[plan.engine_of(index)].append(plan.models[index])
-        self.engines = {engine: EngineHistory(own) for engine, own in held.items()}
+            episodes[plan.engine_of(index)] += held_by_episodes(model)
+        self.engines = {n: EngineHistory(own, episodes[n]) for n, own in held.items()}
         self.running: set[tuple[int, int]] = set()
         self.crowded = False
         self.next_judgement = 0.0
@@ -85,8 +104,12 @@ class Trends:
         history.inference_count += interval.inferences
         history.reload_count += interval.reloads.count if interval.reloads else 0
         self.extra_calls[interval.model] += interval.inferences * interval.extra
-        for drift in self.drifts[interval.model]:
-            drift.add(interval, t, len(self.running) + (worker not in self.running), self.crowded)
+        running, drifts = (
+            len(self.running) + (worker not in self.running),
+            self.drifts[interval.model],
+        )
+        for drift, calls in zip(drifts, calls_for_drifts(interval, len(drifts)), strict=True):
+            drift.add(calls, t, running, self.crowded)
         if interval.state == "running":
             self.running.add(worker)
         elif worker in self.running:
@@ -164,13 +187,3 @@ class Trends:
             "slowdown": body.windows >= 5,
         }
         return {kind for kind, is_enough in enough.items() if is_enough}
-
-
-def drifts_for(plan: Plan, wanted: ModelPlan, model: ModelReport) -> list[Drift]:
-    """One for the body of its calls, and one with longer windows for their tail."""
-    has_pool = not model.session or model.session.intra_threads != 1
-    calls = 1
-    if model.session and model.session.uneven and model.samples:
-        calls = max(32, 2 * model.samples.count)  # or a window might hold only the cheap samples
-    body = Drift(plan, wanted, has_pool, False, calls)
-    return [body, Drift(plan, wanted, has_pool, True, max(calls, TAIL_CALLS))]

@@ -95,7 +95,7 @@ class Watchdog:
             alone_ms = model.session.load_ms
             slowest_ms = model.reloads.load_ms.max if model.reloads else 0
         else:
-            alone_ms, slowest_ms = model.session.solo_ms, model.service_ms.max
+            alone_ms, slowest_ms = model.session.slowest_ms, model.service_ms.max
         usual_ms = max(slowest_ms, alone_ms * self.plan.threads_at_once)
         return call.seconds > max(STUCK_S, 3 * usual_ms / 1000)
 

@@ -69,3 +69,9 @@ def new_memory_filled_with(byte: int) -> Iterator[None]:
     finally:
         if libc and can_fill:
             libc.mallopt(M_PERTURB, 0)
+
+
+def resident_memory() -> int:
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)

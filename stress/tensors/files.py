@@ -7,7 +7,7 @@ import re
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -19,13 +19,15 @@ from stress.schema.facts import TensorSpec
 from stress.schema.plan import EVERY_TENSOR, TensorFile, safe_file_name
 from stress.schema.units import counted
 from stress.tensors.conform import as_stored
-from stress.tensors.formats import NOT_TENSORS, READERS, SMALLER, UNNAMED
+from stress.tensors.formats import MEDIA, NOT_TENSORS, READERS, SMALLER, UNNAMED
 from stress.tensors.raw import raw_shapes, read_binary, split_raw
 from stress.tensors.types import require_memory
 
 Side = Literal["input", "output"]
+# From a picture, sound or text, and the input that it was named for, to tensors by name.
+Media = Callable[[Path, TensorSpec | None], Mapping[str, Any]]
 MAX_SAMPLES = 100_000
-CLUTTER = re.compile(r"\..*|thumbs\.db|desktop\.ini|__macosx|.*\.(md|txt|onnx|ort)", re.IGNORECASE)
+CLUTTER = re.compile(r"\..*|thumbs\.db|desktop\.ini|__macosx|.*\.(md|onnx|ort)", re.IGNORECASE)
 UNREADABLE = (ValueError, TypeError, KeyError, EOFError, OverflowError, MemoryError, RuntimeError)
 
 
@@ -71,6 +73,8 @@ def files_in(folder: Path, side: Side) -> list[Path]:
     if data_sets := [child for child in children if child.name.startswith("test_data_set_")]:
         children = data_sets
     files = [f for child in children for f in (visible(child) if child.is_dir() else [child])]
+    # Beside other files, a text is a note about them.
+    files = [file for file in files if file.suffix.lower() != ".txt"] or files
     if len(files) > MAX_SAMPLES:
         raise InputError(f"{folder}: over the limit of {MAX_SAMPLES:,} files. {SMALLER}")
     # Inputs and outputs may lie side by side, as they do in a test case.
@@ -86,7 +90,7 @@ def visible(folder: Path) -> list[Path]:
 
 
 def read_all(
-    entries: Sequence[Entry], specs: Sequence[TensorSpec], side: Side
+    entries: Sequence[Entry], specs: Sequence[TensorSpec], side: Side, media: Media | None = None
 ) -> list[dict[str, Found]]:
     """What each file holds."""
     files, size = [], 0
@@ -94,7 +98,7 @@ def read_all(
         # Files with no names that come one for each tensor follow the model's order.
         in_order = specs[position] if len(entries) == len(specs) else None
         with reading(entry.path):
-            found = read_entry(entry, specs, side, in_order)
+            found = read_entry(entry, specs, side, in_order, media)
             size += sum(getattr(content, "nbytes", 0) for content in found.values())
             require_memory(size, "with it, the samples", SMALLER)
         files.append({name: Found(entry.path, content) for name, content in found.items()})
@@ -109,8 +113,10 @@ def by_tensor(files: Iterable[dict[str, Found]]) -> dict[str, list[Found]]:
     return columns
 
 
-def read_inputs(entries: Sequence[Entry], specs: Sequence[TensorSpec]) -> list[dict[str, Found]]:
-    files = read_all(entries, specs, "input")
+def read_inputs(
+    entries: Sequence[Entry], specs: Sequence[TensorSpec], media: Media
+) -> list[dict[str, Found]]:
+    files = read_all(entries, specs, "input", media)
     if specs and not all(files):
         raise InputError(f"{entries[files.index({})].path}: it holds no tensor. Remove it.")
     columns = by_tensor(files)
@@ -157,7 +163,11 @@ def read_outputs(
 
 
 def read_entry(
-    entry: Entry, specs: Sequence[TensorSpec], side: Side, in_order: TensorSpec | None
+    entry: Entry,
+    specs: Sequence[TensorSpec],
+    side: Side,
+    in_order: TensorSpec | None,
+    media: Media | None,
 ) -> dict[str, Any]:
     if entry.tensor == EVERY_TENSOR:
         return split_raw(
@@ -168,6 +178,8 @@ def read_entry(
         raise unknown(entry.tensor, by_name, side)
     named = by_name[entry.tensor] if entry.tensor else named_by_file(entry.path, specs, side)
     suffix = entry.path.suffix.lower()
+    if media and suffix in MEDIA:
+        return dict(media(entry.path, named))
     if suffix not in READERS:
         if suffix in NOT_TENSORS:
             raise InputError(f"not a tensor file. Convert it to one of .bin, {', '.join(READERS)}.")

@@ -71,20 +71,10 @@ def read_pb(path: Path, spec: TensorSpec | None) -> dict[str, Any]:
 
 
 READERS = {".npy": read_npy, ".npz": read_npz, ".json": read_json, ".pb": read_pb}
+PICTURES, SOUNDS = (".jpg", ".jpeg", ".png", ".webp", ".bmp"), (".wav", ".flac")
+MEDIA = (*PICTURES, *SOUNDS, ".txt")
 # Any other file is raw. These would be misread if their size happened to fit.
-NOT_TENSORS = (
-    ".csv",
-    ".tsv",
-    ".txt",
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".bmp",
-    ".wav",
-    ".pkl",
-    ".pt",
-    ".onnx",
-)
+NOT_TENSORS = (".csv", ".tsv", ".pkl", ".pt", ".onnx", ".gif", ".tif", ".tiff", ".mp3", *MEDIA)
 
 
 def write_npz(path: Path, values: Values) -> None:

@@ -87,3 +87,25 @@ def next_step(diagnosis: Diagnosis) -> str:
         weights = f", which holds {show_bytes(diagnosis.weight_bytes)} of your model's weights"
         text += f"{weights if diagnosis.weight_bytes else ''}."
     return text
+
+
+def cache_finding(model: str, failure: Failure, time_s: float) -> Finding:
+    (found,), (cause, cure) = failure.differences, failure.cure or ("kernel", None)
+    worst = found.summary
+    if element := found.worst:
+        worst = f"the one pass gives {element.expected}, and the steps {element.actual}"
+    advice = "No setting mends it. Try another --runtime; if that does the same, export it again."
+    return Finding(
+        "incorrect",
+        "fail",
+        model,
+        f"decoding step by step parts from one pass over the whole text at {failure.text} of "
+        f"sample {failure.sample}, in {found.output!r}: {worst}",
+        cause,
+        "Both read the same tokens, so the cache, the positions or a kernel for one of the two "
+        "lengths is wrong.",
+        f"{LOOK_AT[cause]} Give {cure}." if cure else advice,
+        time_s=time_s,
+        failure=failure,
+        cure=cure,
+    )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from stress.schema.facts import Evidence, Failure
 from stress.schema.report import Finding, ModelReport
 from stress.schema.units import counted
-from stress.verdict.audits import audit_finding
+from stress.verdict.audits import audit_finding, cache_finding
 from stress.verdict.causes import explain, passing_tolerance
 from stress.verdict.standing import not_judged
 
@@ -32,6 +32,7 @@ def call_findings(model: ModelReport, calls: FailedCalls) -> Iterator[Finding]:
         if kept := [(t, failure) for t, failure in failed if failure.kind == kind]:
             failures, count = [failure for _, failure in kept], calls.counts.get(kind, 0)
             yield wrong_output(model.name, failures, count, kept[0][0], calls.evidence)
+    yield from (cache_finding(model.name, f, t) for t, f in failed if f.kind == "incorrect")
     yield from (not_judged(model.name, *doubt) for doubt in calls.doubts.items())
     firsts = {failure.text: (t, failure) for t, failure in failed if failure.kind == "error"}
     for text in dict.fromkeys([*firsts, *calls.errors]):
@@ -41,6 +42,10 @@ def call_findings(model: ModelReport, calls: FailedCalls) -> Iterator[Finding]:
 
 
 def when(failure: Failure) -> str:
+    return ", ".join(filter(None, (which_call(failure), failure.step)))
+
+
+def which_call(failure: Failure) -> str:
     if failure.phase in ("inference", "extra inference"):
         return f"{failure.phase} {failure.inference:,}"
     if failure.phase in ("warm-up", "baseline"):

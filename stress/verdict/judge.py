@@ -42,7 +42,9 @@ def judge(seen: Observations) -> Report:
     notes = [limits.disturbance_note(models)]
     for wanted, model in zip(plan.models, models, strict=True) if not ending.refusal else ():
         ended = ending.over or (model.state == "done" and not plan.script)
-        for required in wanted.requirements:
+        # One that was given for all models is about those that decode.
+        has_tokens = bool(model.info and model.info.wiring and model.info.wiring.decodes)
+        for required in (r for r in wanted.requirements if has_tokens or not r.is_about_tokens):
             requirements.append(result := judge_requirement(required, model, plan, ended))
             findings += filter(None, [requirement_finding(required, result, t)])
         findings += filter(None, [rate_finding(model, plan, cpus, ended, t)])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from stress.schema.plan import Plan
-from stress.schema.report import Finding
+from stress.schema.report import Finding, ModelReport
 from stress.schema.units import KB, figure, show_bytes, show_clock
 from stress.verdict.growth import Growth, Points, growth, may_be_growing, reading_at
 
@@ -52,6 +52,7 @@ class History(NamedTuple):
     reloads: Points
     t: float  # the run's own time at the last reading
     runaway: bool  # memory grew so fast that it was unsafe to run on
+    episode_bytes: int = 0  # that its workers take and give back as episodes go by
 
 
 class Leak(NamedTuple):
@@ -60,12 +61,18 @@ class Leak(NamedTuple):
     is_lasting: bool
 
 
+def held_by_episodes(model: ModelReport) -> int:
+    """A worker may hold a new episode's outputs and an anchor's at once."""
+    return 2 * len(model.workers) * model.session.episode_bytes if model.session else 0
+
+
 def leaks(history: History, plan: Plan) -> dict[str, Leak]:
     found: dict[str, Leak] = {}
     for field, resource in RESOURCES.items():
         points, least = history.amounts.get(field, ()), resource.least(plan)
         if field == "allocated_bytes":
             least += THREAD_CACHE_BYTES * max(0, history.workers - FEW_WORKERS)
+        least += history.episode_bytes * field.endswith("bytes")
         if any(found[other].is_growth for other in resource.follows if other in found):
             continue
         rise = growth(points, least, in_steps=not resource.follows)

@@ -6,7 +6,7 @@ from stress.schema.facts import platform_name
 from stress.schema.plan import Plan
 from stress.schema.report import Finding, ModelReport, Usage
 from stress.schema.units import show_bytes
-from stress.verdict.leaks import FEWEST_CALLS, LEAK_S
+from stress.verdict.leaks import FEWEST_CALLS, LEAK_S, held_by_episodes
 from stress.verdict.standing import not_judged
 
 HARNESS_SHARE = 0.2
@@ -146,7 +146,8 @@ def coarse(models: Sequence[ModelReport], plan: Plan) -> str | None:
     """A run with few inferences clears only large leaks, and should say so."""
     judged = [model for model in models if "leak" in model.trends_judged and model.inferences]
     slowest = min(judged, key=lambda model: model.inferences, default=None)
-    if not slowest or (size := 2 * plan.leak_limit / slowest.inferences) < 256:
+    least = plan.leak_limit + sum(map(held_by_episodes, judged))
+    if not slowest or (size := 2 * least / slowest.inferences) < 256:
         return None
     return (
         f"{slowest.name} made too few calls to show a leak of under {show_bytes(size)} per call. "

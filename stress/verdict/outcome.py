@@ -163,7 +163,13 @@ def audit_clause(plan: Plan, models: Sequence[ModelReport]) -> str:
     if len(left_out) == len(audits):
         return "; first answers not audited"
     text = f"; first answers audited{in_part(audits.values())}"
-    return text + (f", but not those of {', '.join(left_out[:8])}" if left_out else "")
+    text += f", but not those of {', '.join(left_out[:8])}" if left_out else ""
+    return text + unaudited_caches(models)
+
+
+def unaudited_caches(models: Sequence[ModelReport]) -> str:
+    names = dict.fromkeys(m.name for m in models if m.audit and m.audit.cache.startswith("not "))
+    return f"; the cache of {', '.join(names)} not audited" if names else ""
 
 
 def in_part(audits: Iterable[AuditInfo]) -> str:
@@ -175,7 +181,10 @@ def in_part(audits: Iterable[AuditInfo]) -> str:
 def what_was_audited(models: Sequence[ModelReport]) -> str:
     audits = [model.audit for model in models if model.audit]
     inputs, hard = sum(audit.inputs for audit in audits), sum(audit.hard_inputs for audit in audits)
-    return f"no fault{in_part(audits)} on {counted(inputs, 'input')}, {hard:,} of them hard"
+    return (
+        f"no fault{in_part(audits)} on {counted(inputs, 'input')}, {hard:,} of them hard"
+        + unaudited_caches(models)
+    )
 
 
 def has_several_builds(wanted: ModelPlan, model: ModelReport) -> bool:

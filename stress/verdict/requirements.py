@@ -20,6 +20,8 @@ DISTURBED = "while other programs took much of the CPU"
 def judge_requirement(
     required: Requirement, model: ModelReport, plan: Plan, ended: bool
 ) -> RequirementResult:
+    if required.is_about_tokens:
+        return judge_tokens(required, model, ended)
     observed, shown = observe(required.metric, model)
     result = RequirementResult(model.name, required.text, observed, shown, False, settled=ended)
     if observed is None:
@@ -38,6 +40,33 @@ def judge_requirement(
         best_case(required, model, plan), required.limit
     )
     return replace(result, shown=shown, met=met, settled=ended or hopeless)
+
+
+def judge_tokens(required: Requirement, model: ModelReport, ended: bool) -> RequirementResult:
+    result = RequirementResult(
+        model.name, required.text, None, "not measured", False, settled=ended
+    )
+    kind, _, figure_name = required.metric.partition("_")
+    if not (done := model.generation):
+        return replace(result, judged=False)
+    count = done.prompts if kind == "ttft" else done.tokens - done.prompts
+    observed, shown = done.tokens_per_s, f"{figure(done.tokens_per_s)} tokens/s"
+    if figure_name:
+        observed = getattr(done.ttft_ms if kind == "ttft" else done.itl_ms, figure_name)
+        shown = f"{figure_name} {show_ms(observed)}"
+    met = RELATIONS[required.relation](observed, required.limit)
+    if count < (fewest := fewest_for(required)) and (met or not count):
+        shown = f"only {count} of {counted(fewest, 'prompt' if kind == 'ttft' else 'later token')}"
+        return replace(result, observed=observed, shown=shown, judged=False)
+    shown += f" {DISTURBED}" * model.disturbed
+    is_final = ended or (figure_name == "max" and not met)
+    return replace(result, observed=observed, shown=shown, met=met, settled=is_final)
+
+
+def fewest_for(required: Requirement) -> int:
+    """A prompt can take seconds, so one is enough for the median of those."""
+    name = required.metric.rpartition("_")[2]
+    return 1 if required.metric == "ttft_p50" else FEWEST_CALLS_FOR.get(name, 1)
 
 
 def observe(metric: str, model: ModelReport) -> tuple[float | None, str]:
@@ -86,9 +115,11 @@ def requirement_finding(
         return finding if result.settled else provisional(finding)
     if not result.judged and result.settled and result.observed is not None:
         reason = f"{result.requirement} was not judged, with {result.shown}"
-        remedy = (
-            f"Give --count {FEWEST_CALLS_FOR[required.metric]} or more, or require max instead."
-        )
+        remedy = f"Give --count {fewest_for(required)} or more, or require max instead."
+        if required.is_about_tokens:
+            remedy = (
+                "Run for longer, with --new-tokens of 2 or more, or require the median instead."
+            )
         return not_judged(result.model, reason, remedy)
     return None
 

@@ -56,7 +56,7 @@ class BaselineTaker:
         self.session, self.workload, self.log, self.status = session, workload, log, status
         self.results: dict[Step, list[Result]] = {step: [] for step in workload.steps}
         self.calls = self.last_sample = 0
-        self.is_cpu_bound = False
+        self.is_cpu_bound, self.budget_s = False, BUDGET_S
         self.failures: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
 
@@ -65,7 +65,7 @@ class BaselineTaker:
     ) -> Checker:
         with running_on(cpus[:1]):
             for episode in self.workload.episodes:
-                self.run(episode)
+                self.run_first(episode)
             if checks_outputs:
                 self.repeat()
         if checks_outputs:
@@ -88,7 +88,7 @@ class BaselineTaker:
 
     def repeat(self) -> None:
         """Each round has another order, so that no baseline owes anything to the call before."""
-        deadline, episodes = time.monotonic() + BUDGET_S, self.workload.episodes
+        deadline, episodes = time.monotonic() + self.budget_s, self.workload.episodes
         rng = np.random.default_rng(self.workload.source.key)
         order = [*reversed(range(len(episodes) - 1)), len(episodes) - 1]
         for turn in range(1, RANDOM_ROUNDS):
@@ -97,7 +97,7 @@ class BaselineTaker:
                 return
             for position, number in enumerate(order):
                 if time.monotonic() < deadline or (turn, position) == (1, 0):
-                    self.run(episodes[number])
+                    self.run(episodes[number], deadline)
             order = shuffles(len(episodes), len(episodes), order[-1], rng)[: len(episodes)]
 
     def consensus(self, step: Step, checker: Checker) -> Result:
@@ -105,8 +105,7 @@ class BaselineTaker:
         results = self.results[step]
         if not all(checker.agree(results[0].outputs, later.outputs) for later in results[1:]):
             for _ in range(3):
-                for each in self.workload.leading_to(step):
-                    self.attempt(each)
+                self.attempt(step)
             if checker.agree(results[-2].outputs, results[-1].outputs):
                 return results[-1]
         return results[0]
@@ -124,29 +123,42 @@ class BaselineTaker:
 
     def visit(self, cpus: tuple[int, ...]) -> None:
         """One episode on each other CPU, so that even a run of one inference has seen them all."""
-        deadline = time.monotonic() + BUDGET_S
+        deadline = time.monotonic() + self.budget_s
         for cpu, episode in zip(cpus, cycle(self.workload.episodes)):
             if time.monotonic() > deadline:
                 return
             with running_on([cpu]):
-                self.run(episode)
+                self.run(episode, deadline)
 
-    def run(self, episode: Episode) -> None:
+    def run_first(self, episode: Episode) -> None:
+        self.run_step(*episode.steps)
+
+    def run(self, episode: Episode, deadline: float) -> None:
+        """Its first step runs whatever the time."""
         for step in episode.steps:
-            returned = any(self.attempt(step) for _ in range(TRIES))
-            if not returned and not self.results[step]:
-                raise NoBaseline
+            self.run_step(step)
+            if time.monotonic() > deadline:
+                return
+
+    def run_step(self, step: Step) -> None:
+        returned = any(self.attempt(step) for _ in range(TRIES))
+        if not returned and not self.results[step]:
+            raise NoBaseline
+
+    def on_error(self, call: CallId, text: str) -> None:
+        self.errors[self.log.error(call, text)] += 1
 
     def attempt(self, step: Step) -> bool:
         results = self.results[step]
         self.calls, self.last_sample = self.calls + 1, step.sample
         call = CallId(Phase.BASELINE, self.calls, 0, step, opens_session=self.calls == 1)
+        session, inputs = self.session.part(step.part), step.whole_feed()
         started, cpu_started = time.perf_counter(), time.thread_time()
         try:
             with self.status.showing(Phase.BASELINE, self.calls, step.sample):
-                returned = self.session.run(step.fed)
+                returned = session.run(inputs)
         except Exception as error:
-            self.errors[self.log.error(call, error_text(error))] += 1
+            self.on_error(call, error_text(error))
             return False
         seconds = time.perf_counter() - started
         self.is_cpu_bound |= time.thread_time() - cpu_started > CPU_BOUND_SHARE * seconds
@@ -154,13 +166,13 @@ class BaselineTaker:
             outputs = results[0].outputs  # equal results share one copy
         else:
             outputs = copy_of(returned)
-        self.session.spoil(returned.values())
+        session.spoil(returned.values())
         results.append(Result(call, outputs, seconds, step.repair_inputs()))
         return True
 
     def varies(self, output: str) -> bool:
         """Whether an output differs in repeat after repeat. A single odd result is a fault."""
-        runs = [[result.outputs[output] for result in each] for each in self.results.values()]
+        runs = [[result.outputs.get(output) for result in each] for each in self.results.values()]
         odd, repeats = sum(map(odd_ones_out, runs)), sum(len(values) - 1 for values in runs)
         # A slow model may have had time for only one repeat.
         return odd >= 2 or odd == repeats == 1

@@ -1,6 +1,7 @@
 """One worker's batch of new inputs, and the outputs of their first calls."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, cast
@@ -14,12 +15,16 @@ from stress.schema.facts import FIRST_NEW, Difference
 from stress.tensors.differences import tensors_in
 from stress.tensors.types import ALIGNMENT, Values, copied, copy_of, dtype_name, is_float
 from stress.workload.buffers import GUARD
-from stress.workload.calls import Call, CallMaker, with_conversions
-from stress.workload.episodes import Step, repaired
+from stress.workload.call import Call
+from stress.workload.calls import CallMaker, with_conversions
+from stress.workload.episodes import Step, repaired, without
+from stress.workload.rollout import Rollout, lay_out
 
 
 class DrawnBatch:
     """Every input is a step of its own, with calls that allocate their outputs."""
+
+    length = 1  # of an episode
 
     def __init__(self, maker: CallMaker, source: NewInputs) -> None:
         self.maker, self.source = maker, source
@@ -32,6 +37,12 @@ class DrawnBatch:
 
     def step_at(self, place: int, inputs: Values) -> Step:
         return Step(FIRST_NEW + place, inputs, {}, self.may_be_nan, self.may_be_infinite)
+
+    def place_of(self, step: Step) -> int:
+        return (step.sample - FIRST_NEW) * self.length + step.number
+
+    def end_firsts(self) -> None:
+        """No more first calls will come."""
 
     def draw(self, session: Session, batch: int, count: int) -> bool:
         """Returns whether the calls are others than before."""
@@ -66,7 +77,8 @@ class DrawnBatch:
             place
             for place, step in enumerate(self.steps[:count])
             if not all(
-                a.dtype.kind in "biuO" or np.isfinite(a).all() for a in tensors_in(step.baseline)
+                a.dtype.kind in "biuO" or np.isfinite(a).all()
+                for a in tensors_in(without(step.baseline, step.grown))
             )
         ]
 
@@ -162,8 +174,46 @@ class BoundBatch(SlidingBatch):
         return places
 
 
+class EpisodeBatch(DrawnBatch):
+    """Whole episodes, step after step. A step's first call makes the inputs of the next."""
+
+    def __init__(self, maker: CallMaker, source: NewInputs, size: int) -> None:
+        super().__init__(maker, source)
+        self.workload, anchor = maker.workload, maker.workload.episodes[0]
+        self.length = len(anchor.steps)
+        self.trusted = {name for step in anchor.steps for name in step.grown}
+        self.steps = [self.step_at(place // self.length, {}) for place in range(size)]
+        self.rollouts: list[Rollout] = []
+
+    def draw(self, session: Session, batch: int, count: int) -> bool:
+        self.rollouts = []
+        for number, sample in enumerate(self.source.batch(batch, math.ceil(count / self.length))):
+            steps = self.steps[number * self.length : (number + 1) * self.length]
+            lay_out(self.workload, sample, steps)
+            self.rollouts.append(Rollout(self.workload, sample, steps, self.trusted))
+        if is_unbound := not self.firsts:
+            self.bind(session)
+        return is_unbound
+
+    def bind(self, session: Session) -> None:
+        carrier = self.maker.carrier
+        self.firsts = [
+            carrier.first_call(session, s, partial(self.rollout_of, s)) for s in self.steps
+        ]
+        self.repeats = [carrier.call(session, step) for step in self.steps]
+
+    def rollout_of(self, step: Step) -> Rollout:
+        return self.rollouts[step.sample - FIRST_NEW]
+
+    def end_firsts(self) -> None:
+        for rollout in self.rollouts:
+            rollout.close()
+
+
 def make_batch(maker: CallMaker, source: NewInputs, size: int, may_bind: bool = True) -> DrawnBatch:
     workload = maker.workload
+    if workload.stepper:
+        return EpisodeBatch(maker, source, size)
     # A call takes its own copy of a type that numpy lacks, and fixes its noise when it is made.
     is_copied = workload.content or any(map(is_foreign, workload.steps[0].inputs.values()))
     if source.slides and maker.binds and may_bind:

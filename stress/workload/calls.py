@@ -1,14 +1,12 @@
-"""Everything that one inference needs, made ready in advance so that the loop only calls it."""
+"""Make calls: on preallocated buffers where that is possible."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
 from stress.runtime.session import Session, call_each
-from stress.schema.facts import Difference
 from stress.schema.plan import Tolerance
 from stress.schema.units import KB
 from stress.tensors.differences import differences, digest, same_bits, size_of
@@ -16,26 +14,12 @@ from stress.tensors.poison import TELLING_BYTES
 from stress.tensors.quantize import dequantized, quantize
 from stress.tensors.types import Value, Values, shapes_of
 from stress.workload.buffers import OutputBuffer
+from stress.workload.call import Call
+from stress.workload.carrier import Carrier
 from stress.workload.checker import Checker
 from stress.workload.episodes import Step, Workload
 
 SMALL = 8 * KB  # up to here, poisoning costs next to nothing
-
-
-class Call(NamedTuple):
-    step: Step
-    before: Callable[[], object] | None
-    run: Callable[[], object]  # the timed part
-    differs: Callable[[], object]  # true unless the outputs are bit for bit the baseline
-    outputs: Callable[[], Values]
-    repair: Callable[[], list[Difference]]  # returns what was written outside the outputs
-
-    def make(self) -> Values:
-        """Outside the measuring loop."""
-        if self.before:
-            self.before()
-        self.run()
-        return self.outputs()
 
 
 class CallMaker:
@@ -47,8 +31,11 @@ class CallMaker:
         self.poisons = could_pass_unwritten([step.baseline for step in steps], checker.tolerance)
         self.buffers: dict[object, OutputBuffer] = {}
         self.held: list[Value] = []  # the outputs of the last call that allocates its own
+        self.carrier = Carrier(self.workload.carries, bool(checker.excused))
 
     def call(self, session: Session, step: Step) -> Call:
+        if self.workload.carries:
+            return self.carrier.call(session, step)
         call = self.bound(session, step) if self.binds else self.allocating(session, step)
         return with_conversions(call, self.workload)
 
@@ -82,11 +69,8 @@ class CallMaker:
 
     def allocating(self, session: Session, step: Step) -> Call:
         """For strings, containers, devices and shapes that depend on the data."""
-        held, infer, has_excused = (
-            self.held,
-            session.runner(step.fed, self.poisons),
-            bool(self.checker.excused),
-        )
+        session, held, has_excused = session.part(step.part), self.held, bool(self.checker.excused)
+        infer = session.runner(step.whole_feed(), self.poisons)
 
         def spoil() -> None:
             session.spoil(held)

@@ -1,6 +1,6 @@
 """Find what is wrong with outputs that are not bit for bit their baseline."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from stress.tensors.differences import (
 from stress.tensors.poison import TELLING_BYTES, left_over_from
 from stress.tensors.quantize import dequantized
 from stress.tensors.types import Value, Values, dtype_name, is_integer
-from stress.workload.episodes import Step, Workload
+from stress.workload.episodes import Step, Workload, without
 
 
 class Fault(NamedTuple):
@@ -44,7 +44,9 @@ class Checker:
     def set_baseline(self, step: Step, outputs: Values) -> list[Fault]:
         """Returns what is wrong with these outputs in themselves."""
         step.baseline = outputs
-        faults = nonfinite_faults(step, outputs, set(outputs)) + self.missed(step, outputs)
+        faults = nonfinite_faults(step, outputs, outputs.keys() - step.grown) + self.missed(
+            step, outputs
+        )
         step.baseline_is_faulty = bool(faults)
         return faults
 
@@ -54,7 +56,9 @@ class Checker:
         if step.baseline_is_faulty:
             return []
         # Within tolerance of the baseline may still be too far from the reference.
-        return nonfinite_faults(step, actual, self.excused) + self.missed(step, actual)
+        return nonfinite_faults(step, actual, self.excused & actual.keys()) + self.missed(
+            step, actual
+        )
 
     def agree(self, one: Values, other: Values) -> bool:
         return not differences(self.checked_part(one), other, self.tolerance)
@@ -75,7 +79,13 @@ class Checker:
 
     def other_values(self, step: Step, name: str, actual: Value) -> Difference | None:
         expected, tolerance = step.baseline[name], self.tolerance
-        if tolerance and isinstance(expected, np.ndarray) and expected.dtype.char in "fd":
+        has_band = tolerance and not step.carried  # bands for every cache would fill the memory
+        if (
+            tolerance
+            and has_band
+            and isinstance(expected, np.ndarray)
+            and expected.dtype.char in "fd"
+        ):
             if name not in step.bands:
                 step.bands[name] = Band(expected, tolerance)
             found = (
@@ -129,7 +139,7 @@ class Checker:
         """The sample whose baseline these wrong values come from, if there is one."""
         for other in filter(None, (previous, *self.workload.steps)):
             if (
-                other.sample != step.sample
+                (other.sample, other.number) != (step.sample, step.number)
                 and other.baseline
                 and left_over_from(other.baseline, step.baseline, actual, TELLING_BYTES)
             ):
@@ -144,10 +154,6 @@ def nonfinite_faults(step: Step, actual: Values, names: set[str]) -> list[Fault]
     )
     found = list(filter(None, each))
     return [Fault("nonfinite", found, step.baseline)] if found else []
-
-
-def without(values: Values, names: Collection[str]) -> Values:
-    return {name: value for name, value in values.items() if name not in names}
 
 
 def other_form(name: str, expected: Value, actual: Value) -> Difference | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stress.tensors.differences import tensors_in
-from stress.workload.episodes import Step, Workload
+from stress.workload.episodes import Step, Workload, without
 
 SLOTS = 1 << 20
 
@@ -23,7 +23,7 @@ class RepeatedInputs:
         for step in steps:
             key = tuple(
                 tuple(array.flat) if array.dtype.hasobject else array.tobytes()
-                for array in tensors_in(step.inputs)
+                for array in tensors_in(without(step.inputs, step.carried))
             )
             slot = hash(key) % SLOTS
             unseen += not taken[slot]

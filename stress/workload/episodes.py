@@ -1,12 +1,14 @@
 """A model's work: episodes, each made of steps that run in order on one session."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from stress.graph.hints import NumberFormat
+from stress.samples.episodes import Stepper
 from stress.samples.hard import HardInputs
 from stress.samples.new import NewInputs
 from stress.samples.source import SampleSource
@@ -29,6 +31,15 @@ class Step:
     # What is wrong with a baseline is reported once, and not again with each copy of it.
     baseline_is_faulty: bool = False
     bands: dict[str, Band] = field(default_factory=dict)
+    # The rest is for a model that is fed back its outputs.
+    number: int = 0  # in its episode
+    part: int = 0  # which of the model's files takes it
+    title: str = ""
+    shape_class: int = 0
+    ends_episode: bool = True
+    carried: frozenset[str] = frozenset()  # inputs that are too large to have a copy of their own
+    # Outputs that only add to an input, and pass on to a step that does too: where they are new.
+    grown: dict[str, tuple[slice, ...]] = field(default_factory=dict)
 
     @property
     def is_new(self) -> bool:
@@ -36,17 +47,26 @@ class Step:
 
     @cached_property
     def fed(self) -> Values:
-        """The copy of the inputs that the runtime gets."""
-        return copy_of(self.inputs)
+        """The copy of the inputs that the runtime gets, but for the carried ones."""
+        return copy_of(without(self.inputs, self.carried))
+
+    def whole_feed(self) -> Values:
+        """For a call that does not follow the step before."""
+        return self.fed | copy_of({name: self.inputs[name] for name in self.carried})
 
     def repair_inputs(self) -> list[Difference]:
         """Returns what a call had written into them."""
         return repaired(self.inputs, self.fed)
 
 
+def without(values: Values, names: Collection[str]) -> Values:
+    return {name: value for name, value in values.items() if name not in names}
+
+
 def repaired(original: Values, fed: Values) -> list[Difference]:
     found = []
-    for name, value in original.items():
+    for name in fed:
+        value = original[name]
         if not same_bits(value, fed[name]) and (change := difference(name, value, fed[name], None)):
             summary = f"a call wrote into it; {change.summary}"
             found.append(replace(change, summary=summary, is_input=True, roundings=None))
@@ -62,6 +82,8 @@ class Episode(NamedTuple):
 
     origin: Origin
     steps: tuple[Step, ...]
+    sample: Values
+    reference: Values = {}  # noqa: RUF012  (for all steps together, which share it out later)
 
 
 class Workload(NamedTuple):
@@ -79,15 +101,20 @@ class Workload(NamedTuple):
     layouts: Mapping[object, Values] = {}  # of bindable outputs, by the inputs' shapes
     hard_inputs: HardInputs | None = None
     first_rejected: Values | None = None  # a generated input that had to give way to another guess
+    stepper: Stepper | None = None  # None if every episode is one call
+    carries: bool = False  # its state is too large to be kept for every step
+    context: int | None = None  # a decoder's, in tokens
+    number_format: NumberFormat = "single"
+    trial_steps: Sequence[Step] = ()  # the first few, as the throwaway session ran them
 
     @property
     def steps(self) -> list[Step]:
         return steps_of(self.episodes)
 
-    def leading_to(self, step: Step) -> tuple[Step, ...]:
-        """The steps of its episode, up to and with this one."""
-        steps = self.episodes[step.sample].steps if 0 <= step.sample < len(self.episodes) else ()
-        return steps[: steps.index(step) + 1] if step in steps else (step,)
+    def records(self) -> list[Values]:
+        """Each anchor's baselines as one set of tensors, as files and digests hold them."""
+        each = [[step.baseline for step in episode.steps] for episode in self.episodes]
+        return [self.stepper.record(own) if self.stepper else own[0] for own in each]
 
 
 def steps_of(episodes: Sequence[Episode]) -> list[Step]:
@@ -96,5 +123,5 @@ def steps_of(episodes: Sequence[Episode]) -> list[Step]:
 
 def distinct(episodes: Sequence[Episode]) -> list[Episode]:
     """Without repeats: the same inputs twice in a row would hide a stale buffer."""
-    by_inputs = {digest(step.inputs for step in episode.steps): episode for episode in episodes}
+    by_inputs = {digest([episode.sample]): episode for episode in episodes}
     return sorted(by_inputs.values(), key=lambda episode: episode.steps[0].sample)

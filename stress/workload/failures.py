@@ -21,8 +21,8 @@ from stress.system.status import NO_SAMPLE
 from stress.tensors.differences import size_of
 from stress.tensors.formats import write_npz
 from stress.tensors.types import Values, copy_of
-from stress.workload.checker import Fault, without
-from stress.workload.episodes import Step
+from stress.workload.checker import Fault
+from stress.workload.episodes import Step, without
 
 KEPT_PER_KIND = 3
 ERROR_GROUPS = 10
@@ -41,6 +41,7 @@ class CallId(NamedTuple):
     opens_session: bool = False
     previous: Step | None = None  # of the call before it
     cpu: int | None = None  # if it was not made just now
+    doubt: str = ""  # how the step that went wrong may lie elsewhere than at this one
 
 
 class FailureLog:
@@ -87,7 +88,11 @@ class FailureLog:
                         "expected": fault.expected,
                         "actual": actual,
                     }
-                    if call.previous and fault.kind == "mismatch":
+                    if (
+                        call.previous
+                        and call.previous.part == call.step.part
+                        and fault.kind == "mismatch"
+                    ):
                         files[LAST_INPUTS] = call.previous.inputs
                     bundle = bundle or self.save(fault.kind, files)
                 if self.is_worst_miss(fault) or keep:
@@ -189,4 +194,5 @@ class FailureLog:
 def failure_at(call: CallId, kind: FailureKind, cpu: int | None, bundle: str | None) -> Failure:
     sample = None if call.step.sample == NO_SAMPLE else call.step.sample
     now, label = timestamp("milliseconds"), call.phase.label
-    return Failure(kind, label, call.number, call.worker, sample, now, cpu, bundle=bundle)
+    failure = Failure(kind, label, call.number, call.worker, sample, now, cpu, bundle=bundle)
+    return replace(failure, step=call.step.title + call.doubt, part=call.step.part)

@@ -15,7 +15,8 @@ import numpy as np
 from stress.runtime.session import Session, call_each
 from stress.schema.facts import FIRST_NEW
 from stress.workload.batches import DrawnBatch, make_batch
-from stress.workload.calls import Call, CallMaker
+from stress.workload.call import Call
+from stress.workload.calls import CallMaker
 from stress.workload.checker import Checker
 from stress.workload.episodes import Step, steps_of
 from stress.workload.session_baselines import SessionBaselines
@@ -55,7 +56,7 @@ class CallSequence:
         self.order: list[int] = []
         self.items: list[LoopItem] = []
         self.upcoming: Iterator[LoopItem] = iter(())
-        self.count = 0  # of new inputs in this round
+        self.count = 0  # of new inputs in this round, where each step of an episode is one
         self.coming_anchors: list[int] = []
         self.last_anchor, self.anchors_per_repeat = -1, anchors_per_repeat
         self.last_repeats: tuple[list[int], list[LoopItem]] = [], []
@@ -93,13 +94,15 @@ class CallSequence:
         """Let go of the session. Returns how many of the part's calls were made."""
         done, self.table, self.items, self.upcoming = self.done, [], [], iter(())
         self.last_repeats = [], []
+        self.maker.carrier.forget()
         if self.batch:
             self.batch.release()
         return done
 
     def start_anchors(self) -> None:
         self.count = 0
-        self.start("anchors", self.anchors((self.anchors_per_repeat + 2) * self.batch_size))
+        calls = (self.anchors_per_repeat + 2) * self.batch_size
+        self.start("anchors", self.anchors(1 + (calls - 1) // len(self.episodes[0].steps)))
 
     def start_firsts(self, session: Session, batch: int, count: int) -> None:
         assert self.batch
@@ -107,6 +110,15 @@ class CallSequence:
             self.list_batch(self.batch)
         self.count, first = count, len(self.episodes)
         self.start("firsts", list(range(first, first + count)))
+
+    def cut_firsts(self) -> None:
+        """A step has failed, and those after it have nothing to go on from."""
+        self.count = self.done
+        self.order, self.items, self.upcoming = (
+            self.order[: self.count],
+            self.items[: self.count],
+            iter(()),
+        )
 
     def start_repeats(self) -> None:
         order, items = self.last_repeats
@@ -120,6 +132,8 @@ class CallSequence:
             self.last_repeats = self.order, self.items
 
     def shuffled_repeats(self) -> list[int]:
+        if self.workload.stepper:
+            return self.shuffled_episodes()
         order = np.empty((self.count, self.anchors_per_repeat + 1), np.int64)
         order[:, :-1] = np.reshape(
             self.anchors(self.count * self.anchors_per_repeat), (self.count, -1)
@@ -127,13 +141,20 @@ class CallSequence:
         order[:, -1] = self.first_repeat + self.rng.permutation(self.count)
         return order.ravel().tolist()
 
+    def shuffled_episodes(self) -> list[int]:
+        assert self.batch
+        length, end, order = self.batch.length, self.first_repeat + self.count, list[int]()
+        for start in self.rng.permutation(range(self.first_repeat, end, length)).tolist():
+            order += *self.anchors(self.anchors_per_repeat), *range(start, min(end, start + length))
+        return order
+
     def start_last_repeats(self) -> None:
         """Only what it takes to leave no new input unchecked."""
-        places = sorted(self.unrepeated(), reverse=True)
+        stand_alone = not self.workload.stepper
+        places = sorted(self.unrepeated(), reverse=stand_alone)
         self.count = self.done if self.part == "firsts" else self.count
-        self.start(
-            "repeats", [*self.anchors(bool(places)), *(self.first_repeat + n for n in places)]
-        )
+        between = self.anchors(bool(places) and stand_alone)
+        self.start("repeats", [*between, *(self.first_repeat + n for n in places)])
 
     def start(self, part: Part, order: list[int]) -> None:
         self.part, self.order = part, order
@@ -144,7 +165,9 @@ class CallSequence:
         """The places of the new inputs that have run only once."""
         if self.part == "firsts":
             return list(range(self.done))
-        return [item[0] - FIRST_NEW for item in self.items[self.done :] if item[0] >= FIRST_NEW]
+        assert self.batch
+        new = (item[-1].step for item in self.items[self.done :] if item[0] >= FIRST_NEW)
+        return list(map(self.batch.place_of, new))
 
     def previous_step(self) -> Step | None:
         """That of the call before the one that was made last."""
@@ -172,9 +195,14 @@ class CallSequence:
     def item(self, call: Call) -> LoopItem:
         before = call.before
         if classes := self.workload.shape_classes:
-            note = partial(self.note_shape, classes.classify(call.step.inputs))
+            note = partial(self.note_class_of, call.step)
+            if not self.workload.stepper:
+                note = partial(self.note_shape, classes.classify(call.step.inputs, 0))
             before = partial(call_each, (before, note)) if before else note
         return call.step.sample, before, call.run, call.differs, call
+
+    def note_class_of(self, step: Step) -> None:
+        self.note_shape(step.shape_class)
 
     def anchors(self, count: int) -> list[int]:
         while len(self.coming_anchors) < count:

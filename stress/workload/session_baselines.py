@@ -3,7 +3,7 @@
 import dataclasses
 
 from stress.tensors.types import copy_of
-from stress.workload.calls import Call
+from stress.workload.call import Call
 from stress.workload.checker import Checker
 from stress.workload.episodes import Episode, Step, steps_of
 
@@ -38,5 +38,5 @@ class SessionBaselines:
         self.awaited.remove(step)
         if self.checker.agree(step.baseline, outputs):
             return False
-        step.baseline, step.bands = copy_of(outputs), {}
+        step.baseline, step.bands, step.grown = copy_of(outputs), {}, {}
         return True

@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stress.samples.decoding import Decoder
+from stress.samples.streams import Stream
 from stress.schema.facts import TensorSpec
+from stress.schema.messages import ENCODER, PROMPT
 from stress.schema.units import show_shape
 from stress.tensors.differences import tensors_in
 from stress.tensors.types import Values, shapes_of
@@ -18,7 +21,7 @@ MOST_SHAPES, BANDS = 16, 4
 
 class ShapeClasses(NamedTuple):
     labels: tuple[str, ...]
-    classify: Callable[[Values], int]
+    classify: Callable[[Values, int], int]  # from a sample and the number of one of its steps
 
 
 def shape_classes(
@@ -43,15 +46,43 @@ def shape_classes(
         if count_kinds(shapes, [*shown, position]) > count_kinds(shapes, shown):
             shown.append(position)
     labels = (", ".join(f"{specs[n].name} {show_shape(each[n])}" for n in shown) for each in shapes)
-    return ShapeClasses(tuple(labels), lambda inputs: shapes.index(shapes_of(inputs)))
+    return ShapeClasses(tuple(labels), lambda inputs, _: shapes.index(shapes_of(inputs)))
+
+
+def stream_classes(
+    stream: Stream, anchors: Sequence[Values], ranges: dict[str, tuple[int, int]]
+) -> ShapeClasses | None:
+    """By the shapes of a chunk."""
+    first = partial(stream.inputs, number=0, given={}, got={})
+    found = shape_classes(list(map(first, anchors)), stream.wiring.sample_inputs, ranges)
+    return found and found._replace(classify=lambda sample, _: found.classify(first(sample), 0))
+
+
+def context_classes(decoder: Decoder, anchors: Sequence[Values]) -> ShapeClasses:
+    """The encoder, the prompt, and then bands of context lengths."""
+    lengths = [decoder.context(sample, decoder.first) for sample in anchors]
+    shortest, longest = min(lengths), max(lengths)
+    prompt = f"prompt of {shortest:,}{f' to {longest:,}' * (shortest < longest)} tokens"
+    high = max(shortest + 1, longest + decoder.wiring.steps - decoder.first - 1)
+    labels, starts = band_labels("context {:,} to {:,}", shortest + 1, high)
+
+    def classify(sample: Values, number: int) -> int:
+        if number <= decoder.first:
+            return PROMPT if number == decoder.first else ENCODER
+        return PROMPT + max(1, bisect_right(starts, decoder.context(sample, number)))
+
+    return ShapeClasses(("encoder", prompt, *labels), classify)
+
+
+def band_labels(label: str, low: int, high: int) -> tuple[tuple[str, ...], list[int]]:
+    starts = sorted({low + (high + 1 - low) * band // BANDS for band in range(BANDS)})
+    ends = pairwise([*starts, high + 1])
+    return tuple(label.format(start, after - 1) for start, after in ends), starts
 
 
 def bands(label: str, low: int, high: int, size: Callable[[Values], int]) -> ShapeClasses:
-    starts = sorted({low + (high + 1 - low) * band // BANDS for band in range(BANDS)})
-    labels = (label.format(start, after - 1) for start, after in pairwise([*starts, high + 1]))
-    return ShapeClasses(
-        tuple(labels), lambda inputs: max(0, bisect_right(starts, size(inputs)) - 1)
-    )
+    labels, starts = band_labels(label, low, high)
+    return ShapeClasses(labels, lambda inputs, _: max(0, bisect_right(starts, size(inputs)) - 1))
 
 
 def count_kinds(shapes: Sequence[tuple[object, ...]], positions: list[int]) -> int:

@@ -6,19 +6,18 @@ import numpy as np
 
 from stress.schema.errors import InputError
 from stress.schema.plan import Tolerance
-from stress.tensors.differences import differences, names_with_nan, size_of, tensors_in
+from stress.tensors.differences import differences, names_with_nan, same_bits, size_of, tensors_in
 from stress.tensors.types import Values, dtype_name, is_float
 from stress.workload.checker import Checker
 
 REAL_INPUTS = "Give realistic inputs with --input or --range."
 
 
-def weaknesses(checker: Checker) -> Iterator[tuple[str, str]]:
-    steps = checker.workload.steps
-    baselines = [checker.checked_part(step.baseline) for step in steps]
+def weaknesses(checker: Checker, records: list[Values]) -> Iterator[tuple[str, str]]:
+    steps, baselines = checker.workload.steps, list(map(checker.checked_part, records))
     if baselines[0] and (sameness := too_alike(baselines, checker.tolerance)):
         yield sameness
-    if names := {name for step in steps for name in names_with_nan(step.baseline)}:
+    if names := {name for record in records for name in names_with_nan(record)}:
         yield f"its baseline holds NaN in {', '.join(sorted(names))}", REAL_INPUTS
     if checker.workload.dropped_references or any(
         checker.excused & step.reference.keys() for step in steps
@@ -49,9 +48,9 @@ def too_alike(baselines: list[Values], tolerance: Tolerance | None) -> tuple[str
     if not others:
         constant = all(a.size > 1 and (a == a.flat[0]).all() for a in tensors_in(first))
         return ("its outputs hold one constant value", REAL_INPUTS) if constant else None
-    if not any(differences(first, other, None) for other in others):
+    if all(same_bits(list(first.values()), list(other.values())) for other in others):
         return "its outputs are the same for every sample", REAL_INPUTS
-    if not any(differences(first, other, tolerance) for other in others):
+    if tolerance and not any(differences(first, other, tolerance) for other in others):
         return "one sample's outputs would pass for another's", "Lower --atol or --rtol."
     return None
 

@@ -206,6 +206,7 @@ def inference(args: argparse.Namespace) -> Plan:
             inputs=(TensorFile(entry[1], EVERY_TENSOR),),
             references=tuple(TensorFile(path, EVERY_TENSOR) for path in entry[3:]),
             twin=False,
+            feedback=False,
             batch=args.batches or 1,
             quantize=scaling,
             dequantize=scaling,

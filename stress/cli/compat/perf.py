@@ -116,6 +116,7 @@ def translate(args: argparse.Namespace) -> Plan:
         inputs=(TensorFile(args.input, EVERY_TENSOR),),
         references=(TensorFile(args.reference, EVERY_TENSOR),) if args.reference else (),
         twin=False,
+        feedback=False,
         new_inputs=False,
         audit=False,
         batch=args.batches,

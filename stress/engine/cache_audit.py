@@ -1,0 +1,152 @@
+"""Hold a decoder's steps to one pass over the whole text, which has no use for the cache."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from msgspec.structs import replace
+
+from stress.audit.cures import find_cure
+from stress.audit.rounding import SINGLE, is_close, relative_error
+from stress.audit.subject import Subject
+from stress.runtime.session import Session
+from stress.samples.decoding import Decoder
+from stress.samples.roles import growing_axis
+from stress.schema.facts import Difference, Failure, Phase
+from stress.schema.units import timestamp
+from stress.tensors.differences import difference
+from stress.tensors.types import Array, Values, copy_of
+from stress.workload.episodes import Episode, Workload
+from stress.workload.failures import FailureLog
+from stress.workload.rollout import Rollout, fresh_steps
+
+# Where rounding is coarse, a position is judged by its relative error as a whole. It may be this
+# much, and this many times what the prompt's own positions move when more text follows them.
+LEAST_ERROR = {"half": 0.05, "quantized": 0.2}
+MARGIN, NO_BOUND = 3.0, 0.9
+
+
+class Unjudged(Exception):
+    pass
+
+
+class CacheAudit:
+    def __init__(self, workload: Workload, decoder: Decoder, subject: Subject) -> None:
+        self.workload, self.decoder, self.subject = workload, decoder, subject
+        self.format = workload.number_format
+        if self.format == "single" and subject.settings.on_device:
+            self.format = "half"
+
+    def run(self, session: Session, episodes: Sequence[Episode], log: FailureLog) -> str:
+        """Returns what came of it, in words."""
+        for episode in episodes:
+            outputs = [step.baseline for step in episode.steps]
+            try:
+                found = self.first_difference(session, episode, outputs)
+            except Unjudged as reason:
+                return f"not audited: {reason}"
+            if found:
+                self.report(episode, *found, log)
+                return "it disagrees with one pass over the whole text"
+        return "it agrees with one pass over the whole text"
+
+    def first_difference(
+        self, session: Session, episode: Episode, outputs: list[Values]
+    ) -> tuple[int, Difference] | None:
+        """The step at which the two part, and how."""
+        decoder, sample = self.decoder, episode.sample
+        tokens, first = decoder.tokens(outputs)[:, :-1], episode.steps[decoder.first]
+        inputs = decoder.in_one_pass(sample, tokens, first.inputs)
+        try:
+            with self.subject.calling():
+                whole = session.part(first.part).run(copy_of(inputs))
+        except Exception:
+            raise Unjudged("the model does not take the whole text at once") from None
+        found = []
+        for name, expected, actual in self.by_position(whole, decoder.record(outputs), sample):
+            steps = np.arange(-len(expected), 0) + len(outputs)  # both end at the last step
+            of_prompt = steps <= decoder.first
+            row = self.first_wrong(expected, actual, of_prompt)
+            if row is not None and (wrong := difference(name, expected[row], actual[row], None)):
+                found.append((max(decoder.first, int(steps[row])), wrong))
+        return min(found, key=lambda pair: pair[0], default=None)
+
+    def by_position(
+        self, whole: Values, stepwise: Values, sample: Values
+    ) -> Iterator[tuple[str, Array, Array]]:
+        """Each output of both, with the positions that both have along its first axis."""
+        decoder, roles = self.decoder, self.decoder.roles
+        specs = {spec.name: spec for spec, role in roles.inputs[-1] if role == "cache"}
+        pairs = [(roles.logits, 1, decoder.logits(whole), decoder.logits(stepwise))]
+        is_padded = not decoder.first and not np.all(np.asarray(sample.get(roles.mask, 1)))
+        for output, into in decoder.wiring.pairs.items() if not is_padded else ():
+            if into in specs and "encoder" not in into and (axis := growing_axis(specs[into])):
+                pairs.append(
+                    (output, axis, np.asarray(whole[output]), np.asarray(stepwise[output]))
+                )
+        for name, axis, expected, actual in pairs:
+            count = min(expected.shape[axis], actual.shape[axis])
+            if is_padded:  # what stands at a padded position means nothing
+                count = min(count, decoder.wiring.steps)
+            yield (
+                name,
+                np.moveaxis(expected, axis, 0)[-count:],
+                np.moveaxis(actual, axis, 0)[-count:],
+            )
+
+    def first_wrong(self, expected: Array, actual: Array, of_prompt: Array) -> int | None:
+        rows = zip(expected, actual, strict=True)
+        if self.format == "single":
+            return next(
+                (n for n, row in enumerate(rows) if not is_close(row[0], row[1], SINGLE)), None
+            )
+        errors = np.array([relative_error(wanted, got) for wanted, got in rows])
+        own = errors[of_prompt].max(initial=0) if self.format == "quantized" else 0
+        import os
+
+        if os.environ.get("CAL"):
+            print(
+                "CAL",
+                self.format,
+                errors[of_prompt].max(initial=0),
+                errors[~of_prompt].max(initial=0),
+                np.median(errors[~of_prompt]),
+                file=open("/tmp/cal.txt", "a"),
+            )
+        if (bound := max(LEAST_ERROR[self.format], MARGIN * own)) > NO_BOUND:
+            raise Unjudged("its quantization moves the results too far")
+        return next(iter(np.flatnonzero(errors > bound).tolist()), None)
+
+    def report(self, episode: Episode, number: int, found: Difference, log: FailureLog) -> None:
+        step = episode.steps[number]
+        bundle = log.new_bundle("incorrect", episode.sample)
+        failure = Failure(
+            "incorrect",
+            Phase.AUDIT.label,
+            0,
+            0,
+            step.sample,
+            timestamp("milliseconds"),
+            text=step.title,
+            differences=(found,),
+            bundle=bundle and bundle[0],
+        )
+        log.send(failure)  # at once, since looking for a cure could crash
+        cure = find_cure(self.subject, "wrong", partial(self.agrees, episode))
+        log.send(replace(failure, cure=(cure.cause, cure.flags)))
+
+    def agrees(self, episode: Episode, subject: Subject) -> bool:
+        """Under other settings."""
+        steps = fresh_steps(self.workload, episode.sample)
+        rollout = Rollout(self.workload, episode.sample, steps)
+        try:
+            session = subject.load(self.workload.content)
+            for step in steps:
+                rollout.begin(step)
+                with subject.calling():
+                    rollout.keep(step, copy_of(session.part(step.part).run(step.whole_feed())))
+            rollout.close()
+            again = episode._replace(steps=tuple(steps))
+            return not self.first_difference(session, again, [step.baseline for step in steps])
+        except Exception:
+            return False

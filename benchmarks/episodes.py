@@ -42,42 +42,44 @@ def ours(path, **options):
 
 
 def greedy(session, prompt):
-    """The tokens, and the seconds that all but the first took."""
+    """The tokens; and for all but the first, their seconds, and those inside the runtime."""
     inputs, outputs = session.get_inputs(), [each.name for each in session.get_outputs()]
     pasts = [each for each in inputs if each.name.startswith("past")]
     names = [each.name for each in pasts]
     cache = [np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32) for each in pasts]
     has_positions = any(each.name == "position_ids" for each in inputs)
-    ids, tokens, times = np.array([prompt]), [], []
+    ids, tokens, times, calls = np.array([prompt]), [], [], []
     for total in range(len(prompt), len(prompt) + NEW_TOKENS):
         feed = dict(zip(names, cache, strict=True), input_ids=ids)
         feed["attention_mask"] = np.ones((1, total), np.int64)
         if has_positions:
             feed["position_ids"] = np.arange(total - ids.shape[1], total)[None]
-        logits, *cache = session.run(outputs, feed)
+        started = time.perf_counter()
+        results = session.run(outputs, feed)
+        calls.append(time.perf_counter() - started)
+        logits, *cache = results
         ids = logits[:, -1:].argmax(-1)
         tokens.append(int(ids[0, 0]))
         times.append(time.perf_counter())
-    return tuple(tokens), times[-1] - times[0]
+    return tuple(tokens), times[-1] - times[0], sum(calls[1:])
 
 
 def decoder(folder, *contexts):
     session = load(Path(folder, "model.onnx"))
     for context in map(int, contexts or (32, 1024)):
-        later, whole = [], []
+        rates, shares = [], []
         for _ in range(ROUNDS):
-            model = ours(folder, prompt_tokens=context, new_tokens=NEW_TOKENS, duration=8)
-            prompt, seconds = model.generation.prompt_ids, []
-            assert greedy(session, prompt)[0] == model.generation.token_ids
-            started = time.perf_counter()
-            while time.perf_counter() < started + 6:
-                seconds.append(greedy(session, prompt)[1])
-            each_s = (time.perf_counter() - started) / len(seconds)
-            later.append(model.generation.tokens_per_s * np.mean(seconds) / (NEW_TOKENS - 1))
-            own_s = model.generation.ttft_ms.mean / 1000
-            whole.append(each_s / (own_s + (NEW_TOKENS - 1) / model.generation.tokens_per_s))
-        show(f"context {context}, tokens per second", later)
-        show(f"context {context}, with the prompt", whole)
+            count = 5 * NEW_TOKENS  # a whole round: a new episode twice, and three anchors
+            done = ours(
+                folder, prompt_tokens=context, count=count * (1 + (context < 100))
+            ).generation
+            runs = [greedy(session, done.prompt_ids) for _ in range(5)]
+            assert runs[0][0] == done.token_ids
+            seconds, inside = (sum(run[column] for run in runs) for column in (1, 2))
+            rates.append(done.tokens_per_s * seconds / len(runs) / (NEW_TOKENS - 1))
+            shares.append(done.tokens_per_s * done.itl_ms.mean / 1000 / (inside / seconds))
+        show(f"context {context}, tokens per second", rates)
+        show(f"context {context}, share of the time inside the runtime", shares)
 
 
 def stream(path):

@@ -1,4 +1,4 @@
-"""Five small models for `modelstress demo`, a tiny language model, and the script that makes them."""
+"""Five small models for the demo, a tiny language model, and the script that makes them."""
 
 from pathlib import Path
 

@@ -22,8 +22,9 @@ from stress.workload.rollout import Rollout, fresh_steps
 
 # Where rounding is coarse, a position is judged by its relative error as a whole. It may be this
 # much, and this many times what the prompt's own positions move when more text follows them.
+# Since rounding has outliers, it must also last, or be that many times larger again.
 LEAST_ERROR = {"half": 0.05, "quantized": 0.2}
-MARGIN, NO_BOUND = 3.0, 0.9
+MARGIN, NO_BOUND, LASTING = 4.0, 0.9, 3
 
 
 class Unjudged(Exception):
@@ -102,20 +103,13 @@ class CacheAudit:
             )
         errors = np.array([relative_error(wanted, got) for wanted, got in rows])
         own = errors[of_prompt].max(initial=0) if self.format == "quantized" else 0
-        import os
-
-        if os.environ.get("CAL"):
-            print(
-                "CAL",
-                self.format,
-                errors[of_prompt].max(initial=0),
-                errors[~of_prompt].max(initial=0),
-                np.median(errors[~of_prompt]),
-                file=open("/tmp/cal.txt", "a"),
-            )
         if (bound := max(LEAST_ERROR[self.format], MARGIN * own)) > NO_BOUND:
             raise Unjudged("its quantization moves the results too far")
-        return next(iter(np.flatnonzero(errors > bound).tolist()), None)
+        for row in np.flatnonzero(errors > bound).tolist():
+            lasts = len(errors) - row >= LASTING and np.median(errors[row:]) > bound
+            if lasts or errors[row] > MARGIN * bound:
+                return int(row)
+        return None
 
     def report(self, episode: Episode, number: int, found: Difference, log: FailureLog) -> None:
         step = episode.steps[number]

@@ -34,7 +34,12 @@ class Caller:
         self.responder = Responder(model, model.checker, self.meter)
         size, self.calls_per_input = batch_size(model, quota), calls_per_new_input(model)
         self.sequence = CallSequence(
-            model.checker, worker, size, self.calls_per_input - 2, self.meter.shapes.append
+            model.checker,
+            worker,
+            size,
+            self.calls_per_input - 2,
+            self.meter.shapes.append,
+            self.meter.check_prompt,
         )
         self.round: Round | None = None
         self.phase, self.number = Phase.WARM_UP, 0

@@ -3,7 +3,7 @@
 import time
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -30,7 +30,7 @@ class Meter:
         self.new_inputs = self.pending = 0
         self.failures: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
-        self.unchecked = self.turn_waits_ns = 0
+        self.unchecked = self.turn_waits_ns = self.prompt_checks_ns = 0
         self.cpu_ns, self.waited_ns = 0, waited_for_cpu_ns()
 
     def restart_thread_clocks(self) -> tuple[int, int | None]:
@@ -51,6 +51,12 @@ class Meter:
         if self.service and not self.queued:  # a request's latency has it already
             self.service[-1] += nanoseconds
             self.turn_waits_ns += nanoseconds
+
+    def check_prompt(self, differs: Callable[[], object]) -> object:
+        """A long prompt's outputs take long to check, which is no time between tokens."""
+        started, found = time.perf_counter_ns(), differs()
+        self.prompt_checks_ns += time.perf_counter_ns() - started
+        return found
 
     def fold_if_full(self) -> None:
         if len(self.service) >= CALLS_AT_ONCE:
@@ -86,14 +92,15 @@ class Meter:
         self.folded, self.unchecked = (Histogram(), Histogram()), 0
         self.by_shape, self.turn_waits_ns = defaultdict(Histogram), 0
         self.first_tokens = self.first_tokens and Histogram()
+        self.prompt_checks_ns = 0
 
     @contextmanager
     def unmeasured(self) -> Iterator[None]:
         """The calls made meanwhile leave only their failures."""
-        calls, unchecked = len(self.service), self.unchecked
+        calls, counts = len(self.service), (self.unchecked, self.prompt_checks_ns)
         yield
         del self.service[calls:], self.shapes[calls:]
-        self.unchecked = unchecked
+        self.unchecked, self.prompt_checks_ns = counts
 
     def leave_out(self, suspended_ns: int) -> None:
         """Take a suspension out of the last call, if that is the one that it fell in."""
@@ -119,6 +126,7 @@ class Meter:
             invalid=dict(self.invalid),
             by_shape=dict(self.by_shape),
             first_tokens=self.first_tokens,
+            prompt_checks_ns=self.prompt_checks_ns,
             failures=dict(self.failures),
             errors=dict(self.errors),
             service=service if service.count else None,

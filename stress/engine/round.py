@@ -41,7 +41,16 @@ class Round:
             return step
         sample = step.sample + self.batch_number * BATCH_PLACES
         inputs, baseline = copy_of(step.inputs), copy_of(step.baseline)
-        return replace(step, sample=sample, inputs=inputs, baseline=baseline, bands={}, grown={})
+        return replace(
+            step,
+            sample=sample,
+            inputs=inputs,
+            baseline=baseline,
+            bands={},
+            grown={},
+            added=[],
+            follows=None,
+        )
 
     def first_call(self, place: int) -> CallId:
         number, steps = self.first.number + place, self.batch.steps

@@ -178,7 +178,7 @@ def checking(plan: Plan, wanted: ModelPlan, model: ModelReport) -> str:
     elif model.samples.count == 1 and not model.samples.has_new_inputs:
         text += " (too few to show a stale inner buffer)"
     if model.samples.has_new_inputs:
-        new = model.distinct_inputs - model.samples.distinct
+        new = max(0, model.distinct_inputs - model.samples.distinct)
         text += (
             f" and {counted(new, 'new step' if has_episodes else 'new input')}"
             if model.distinct_inputs

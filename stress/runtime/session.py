@@ -19,10 +19,9 @@ from stress.runtime.placement import Placement
 from stress.runtime.providers import attach, device_number
 from stress.runtime.settings import LOG_NOTHING, SessionSettings, session_options
 from stress.runtime.values import (
-    DTYPES,
     array_of,
-    element_of,
     is_foreign,
+    is_foreign_type,
     is_plain_tensor,
     ort_value,
     spec_of,
@@ -32,7 +31,7 @@ from stress.schema.facts import TensorSpec
 from stress.schema.plan import ModelPlan
 from stress.tensors.differences import size_of
 from stress.tensors.poison import filled_like
-from stress.tensors.types import ELEMENT_TYPES, Value, Values, copied, shapes_of
+from stress.tensors.types import Value, Values, copied, shapes_of
 
 T = TypeVar("T")
 SHAPES_REMEMBERED = 4096
@@ -58,10 +57,8 @@ class Session:
         self.input_names = {meta.name for meta in self.session.get_inputs()}
         self.has_fixed_noise = OFFSET in self.input_names
         self.output_names = [meta.name for meta in self.session.get_outputs()]
-        self.returns_foreign_types = any(
-            not ELEMENT_TYPES[DTYPES.get(element_of(meta.type), "bool")].in_numpy
-            for meta in self.session.get_outputs()
-        )
+        self.takes_foreign_types = any(map(is_foreign_type, self.session.get_inputs()))
+        self.returns_foreign_types = any(map(is_foreign_type, self.session.get_outputs()))
         self.device: DeviceMemory | None = None
         self.compiled: set[object] = set()  # the shapes that a device has run
         self.fills = itertools.cycle((0xFF, 0x5A))
@@ -133,7 +130,9 @@ class Session:
         elif spoils and returns_copies and all(map(is_plain_tensor, inputs.values())):
             call = partial(self.run_and_spoil, inputs)
         else:
-            feed = {n: ort_value(v) if is_foreign(v) else v for n, v in inputs.items()}
+            feed = inputs
+            if self.takes_foreign_types:
+                feed = {n: ort_value(v) if is_foreign(v) else v for n, v in inputs.items()}
             call = partial(self.native.run, self.output_names, feed, self.run_options)
         return self.compiling_first(inputs, call)
 

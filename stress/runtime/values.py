@@ -47,6 +47,10 @@ def spec_of(meta: Any, graph: Graph) -> TensorSpec:
     return TensorSpec(meta.name, dtype, shape, containers, key)
 
 
+def is_foreign_type(meta: Any) -> bool:
+    return not ELEMENT_TYPES[DTYPES.get(element_of(meta.type), "bool")].in_numpy
+
+
 def is_foreign(value: Value) -> bool:
     """Whether this is a tensor of a type that numpy itself lacks."""
     return isinstance(value, np.ndarray) and not ELEMENT_TYPES[dtype_name(value.dtype)].in_numpy

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from stress.samples.choose import Chooser, Rejected, Sample, guesses
 from stress.samples.media import takes_tokens
 from stress.schema.facts import Origin, Recipe, varies
+from stress.tensors.differences import digest
 from stress.tensors.text import load_tokenizer
 from stress.tensors.types import Values, shapes_of
 
@@ -21,9 +22,11 @@ OPENING = (
 class PromptChooser(Chooser):
     def choose(self) -> list[Sample]:
         """Only the first prompt of each length is tried, since a long one takes seconds."""
-        samples, tried = [], dict[object, Values]()
+        samples, tried = list[Sample](), dict[object, Values]()
         for origin in self.origins():
             inputs = self.source.build(origin)
+            if origin.twin and digest([inputs]) == digest([samples[0].inputs]):
+                continue
             if (shapes := shapes_of(inputs)) not in tried:
                 try:
                     tried[shapes] = self.run(origin, inputs)

@@ -98,6 +98,7 @@ class Interval(Message, frozen=True, omit_defaults=True):
     invalid: dict[str, int] = {}  # new inputs, by the kind of failure
     by_shape: dict[int, Histogram] = {}
     first_tokens: Histogram | None = None  # a decoder's time to each, with its encoder's call
+    prompt_checks_ns: int = 0
     failures: dict[str, int] = {}  # by kind, errors aside
     errors: dict[str, int] = {}  # by message
     service: Histogram | None = None

@@ -100,7 +100,7 @@ class ModelTotals:
         self.blueprint, self.new_inputs = b"", 0
         self.invalid: Counter[str] = Counter()
         self.by_shape: dict[int, Histogram] = defaultdict(Histogram)
-        self.first_tokens = Histogram()
+        self.first_tokens, self.prompt_checks_s = Histogram(), 0.0
         self.trends_judged: set[str] = set()
         self.doubts: dict[str, str] = {}
         self.counts: Counter[str] = Counter()
@@ -200,6 +200,7 @@ class ModelTotals:
         self.checked += interval.checked
         self.dropped += interval.dropped
         self.late += interval.late
+        self.prompt_checks_s += interval.prompt_checks_ns / 1e9
         self.invalid.update(interval.invalid)
         self.new_inputs += interval.new_inputs
         for shape, times in interval.by_shape.items():
@@ -245,6 +246,13 @@ class ModelTotals:
             self.failures, self.counts, self.errors, self.evidence, self.invalid, self.doubts
         )
 
+    def distinct_inputs(self) -> int:
+        if not (self.samples and self.checked):
+            return 0
+        count = self.new_inputs + self.samples.distinct
+        # Baselines are repeated where they are taken, but for the steps of slow episodes.
+        return min(count, self.checked) if self.info and self.info.wiring else count
+
     def report(self) -> ModelReport:
         workers = tuple(worker.report() for worker in self.workers)
         histogram = merged(worker.latency for worker in self.workers)
@@ -286,12 +294,16 @@ class ModelTotals:
             session=self.session,
             histogram=histogram,
             series=tuple(self.series.rows),
-            distinct_inputs=self.new_inputs + self.samples.distinct
-            if self.samples and self.checked
-            else 0,
+            distinct_inputs=self.distinct_inputs(),
             invalid_inputs=self.invalid.total(),
             shapes=shape_reports(self.by_shape, self.samples, decoded),
-            generation=generation(decoded, self.by_shape, self.first_tokens, seconds, len(workers))
+            generation=generation(
+                decoded,
+                self.by_shape,
+                self.first_tokens,
+                seconds - self.prompt_checks_s / len(workers),
+                len(workers),
+            )
             if decoded
             else None,
         )

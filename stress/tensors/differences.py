@@ -41,9 +41,11 @@ def same_bits(expected: Any, actual: Any) -> bool:
             return False
         if expected.dtype.hasobject:
             return bool(expected.tolist() == actual.tolist())
-        if expected.nbytes >= LARGE and expected.flags.c_contiguous and actual.flags.c_contiguous:
+        if expected.nbytes < LARGE:
+            return bool(expected.tobytes() == actual.tobytes())
+        if expected.flags.c_contiguous and actual.flags.c_contiguous:
             return not memcmp(expected.ctypes.data, actual.ctypes.data, expected.nbytes)
-        return bool(expected.tobytes() == actual.tobytes())
+        return np.array_equal(bits_of(expected), bits_of(actual))
     if isinstance(expected, list):
         return len(expected) == len(actual) and all(map(same_bits, expected, actual))
     # Maps hold Python floats, for which == would miss a zero's sign.

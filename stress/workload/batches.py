@@ -1,7 +1,6 @@
 """One worker's batch of new inputs, and the outputs of their first calls."""
 
 import itertools
-import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, cast
@@ -17,8 +16,7 @@ from stress.tensors.types import ALIGNMENT, Values, copied, copy_of, dtype_name,
 from stress.workload.buffers import GUARD
 from stress.workload.call import Call
 from stress.workload.calls import CallMaker, with_conversions
-from stress.workload.episodes import Step, repaired, without
-from stress.workload.rollout import Rollout, lay_out
+from stress.workload.episodes import Step, repaired
 
 
 class DrawnBatch:
@@ -73,14 +71,7 @@ class DrawnBatch:
 
     def not_finite(self, count: int) -> Iterable[int]:
         """Places that may hold NaN or infinity."""
-        return [
-            place
-            for place, step in enumerate(self.steps[:count])
-            if not all(
-                a.dtype.kind in "biuO" or np.isfinite(a).all()
-                for a in tensors_in(without(step.baseline, step.grown))
-            )
-        ]
+        return [n for n, step in enumerate(self.steps[:count]) if not is_finite(step.baseline)]
 
 
 class SlidingBatch(DrawnBatch):
@@ -174,46 +165,12 @@ class BoundBatch(SlidingBatch):
         return places
 
 
-class EpisodeBatch(DrawnBatch):
-    """Whole episodes, step after step. A step's first call makes the inputs of the next."""
-
-    def __init__(self, maker: CallMaker, source: NewInputs, size: int) -> None:
-        super().__init__(maker, source)
-        self.workload, anchor = maker.workload, maker.workload.episodes[0]
-        self.length = len(anchor.steps)
-        self.trusted = {name for step in anchor.steps for name in step.grown}
-        self.steps = [self.step_at(place // self.length, {}) for place in range(size)]
-        self.rollouts: list[Rollout] = []
-
-    def draw(self, session: Session, batch: int, count: int) -> bool:
-        self.rollouts = []
-        for number, sample in enumerate(self.source.batch(batch, math.ceil(count / self.length))):
-            steps = self.steps[number * self.length : (number + 1) * self.length]
-            lay_out(self.workload, sample, steps)
-            self.rollouts.append(Rollout(self.workload, sample, steps, self.trusted))
-        if is_unbound := not self.firsts:
-            self.bind(session)
-        return is_unbound
-
-    def bind(self, session: Session) -> None:
-        carrier = self.maker.carrier
-        self.firsts = [
-            carrier.first_call(session, s, partial(self.rollout_of, s)) for s in self.steps
-        ]
-        self.repeats = [carrier.call(session, step) for step in self.steps]
-
-    def rollout_of(self, step: Step) -> Rollout:
-        return self.rollouts[step.sample - FIRST_NEW]
-
-    def end_firsts(self) -> None:
-        for rollout in self.rollouts:
-            rollout.close()
+def is_finite(values: Values) -> bool:
+    return all(a.dtype.kind in "biuO" or np.isfinite(a).all() for a in tensors_in(values))
 
 
 def make_batch(maker: CallMaker, source: NewInputs, size: int, may_bind: bool = True) -> DrawnBatch:
     workload = maker.workload
-    if workload.stepper:
-        return EpisodeBatch(maker, source, size)
     # A call takes its own copy of a type that numpy lacks, and fixes its noise when it is made.
     is_copied = workload.content or any(map(is_foreign, workload.steps[0].inputs.values()))
     if source.slides and maker.binds and may_bind:

@@ -10,7 +10,7 @@ from stress.system.memory import resident_memory
 from stress.system.status import WorkerStatus
 from stress.tensors.differences import names_with_infinity, names_with_nan
 from stress.tensors.quantize import dequantized
-from stress.tensors.types import Values
+from stress.tensors.types import Values, require_memory
 from stress.workload.baselines import BaselineTaker
 from stress.workload.checker import nonfinite_faults
 from stress.workload.episodes import Episode, Step, Workload, without
@@ -19,6 +19,7 @@ from stress.workload.rollout import Rollout
 
 # Where an episode takes this long, few steps are repeated here. The run repeats them all.
 SLOW_EPISODE_S, SLOW_BUDGET_S = 0.5, 0.1
+SHORTER = "Lower --steps, --prompt-tokens or --new-tokens."
 
 
 class EpisodeBaselineTaker(BaselineTaker):
@@ -42,6 +43,8 @@ class EpisodeBaselineTaker(BaselineTaker):
             rollout.begin(step)
             self.run_step(step)
             rollout.keep(step, self.results[step][0].outputs)
+            what = f"{self.workload.source.model.name}: by {step.title}, its episodes"
+            require_memory(rollout.kept_bytes * len(self.workload.episodes), what, SHORTER)
             memory[step.shape_class] = resident_memory() if self.workload.shape_classes else 0
         rollout.close()
         self.memory, self.kept_bytes = (

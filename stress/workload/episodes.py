@@ -40,6 +40,9 @@ class Step:
     carried: frozenset[str] = frozenset()  # inputs that are too large to have a copy of their own
     # Outputs that only add to an input, and pass on to a step that does too: where they are new.
     grown: dict[str, tuple[slice, ...]] = field(default_factory=dict)
+    added: list[tuple[object, bytes]] = field(default_factory=list)  # their shapes, and what is new
+    follows: Values | None = None  # the baseline of the step before
+    renewed: dict[str, str] = field(default_factory=dict)  # carried inputs, with its outputs
 
     @property
     def is_new(self) -> bool:

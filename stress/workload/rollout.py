@@ -5,13 +5,13 @@ only adds to it, so each earlier one is a view of the last.
 """
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stress.schema.units import MB
-from stress.tensors.differences import same_bits, size_of
-from stress.tensors.types import Value, Values, copy_of, require_memory
+from stress.tensors.differences import same_bits
+from stress.tensors.types import Value, Values, copied
 from stress.workload.episodes import Step, Workload, without
 
 CHECKED_WHOLE = 1 * MB  # up to here, all of a cache is compared at every step
@@ -34,7 +34,7 @@ def lay_out(workload: Workload, sample: Values, steps: Sequence[Step]) -> None:
     for number, step in enumerate(steps):
         step.number, step.part, step.ends_episode = number, stepper.part(number), step is steps[-1]
         step.title, step.inputs, step.baseline = stepper.title(sample, number), {}, {}
-        step.grown, step.bands = {}, {}
+        step.grown, step.added, step.bands = {}, [], {}
         step.shape_class = classes.classify(sample, number) if classes else 0
 
 
@@ -68,24 +68,30 @@ class Rollout:
 
     def begin(self, step: Step) -> None:
         before = self.steps[max(0, step.number - 1)]
+        old = step.fed  # before it has inputs, of which `fed` would make a copy
         step.inputs = self.stepper.inputs(self.sample, step.number, before.inputs, before.baseline)
-        step.carried = frozenset(step.inputs.keys() & self.pairs.values())
-        step.fed = copy_of(without(step.inputs, step.carried))
+        if self.pairs:
+            step.carried = frozenset(step.inputs.keys() & self.pairs.values())
+            step.follows, step.renewed = (
+                before.baseline,
+                {
+                    into: output
+                    for output, into in self.pairs.items()
+                    if into in step.inputs and step.inputs[into] is before.baseline.get(output)
+                },
+            )
+        step.fed = refilled(old, without(step.inputs, step.carried))
 
     def keep(self, step: Step, outputs: Values) -> None:
         step.baseline = outputs
-        self.kept_bytes += size_of(outputs)
+        self.kept_bytes += sum(getattr(value, "nbytes", 0) for value in outputs.values())
         if step.number and self.pairs:
             self.drop_repeated(self.steps[step.number - 1], step)
-        require_memory(
-            self.kept_bytes, f"by {step.title}, an episode", "Make the episodes shorter."
-        )
 
     def drop_repeated(self, before: Step, step: Step) -> None:
         """Until `close`, nothing is held for what this step's outputs repeat."""
-        fed_back = {o: step.inputs.get(i) for o, i in self.pairs.items() if o in step.baseline}
-        fed_back = {o: v for o, v in fed_back.items() if v is before.baseline.get(o)}
-        if is_large := size_of(fed_back) > CHECKED_WHOLE:
+        fed_back = {o: step.inputs[i] for i, o in step.renewed.items() if o in step.baseline}
+        if is_large := sum(getattr(v, "nbytes", 0) for v in fed_back.values()) > CHECKED_WHOLE:
             self.large.add(step.number)
         for output, old in fed_back.items():
             is_trusted = is_large and output in self.trusted
@@ -104,6 +110,24 @@ class Rollout:
             self.steps[number - 1].baseline[output] = step.inputs[into] = view
             if number in self.large and (number, output) in passed_on:
                 step.grown[output] = (*others, slice(length, None))
+        for number in self.large:
+            self.steps[number].added = added_bytes(self.steps[number], self.steps[number].baseline)
+        self.large.clear()
+
+
+def added_bytes(step: Step, outputs: dict[str, Any]) -> list[tuple[object, bytes]]:
+    return [(outputs[n].shape, outputs[n][new].tobytes()) for n, new in step.grown.items()]
+
+
+def refilled(old: Values, values: Values) -> Values:
+    """A copy of the values, in the `old` memory where it fits: aligning new memory is slow."""
+    for name, value in values.items():
+        own = old.get(name)
+        if isinstance(own, np.ndarray) and own.shape == getattr(value, "shape", None):
+            own[...] = value
+        else:
+            old[name] = copied(value)
+    return old
 
 
 def axis_of_addition(old: Value, new: Value, is_trusted: bool) -> int | None:

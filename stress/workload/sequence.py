@@ -13,11 +13,13 @@ from typing import Literal, cast
 import numpy as np
 
 from stress.runtime.session import Session, call_each
+from stress.samples.decoding import Decoder
 from stress.schema.facts import FIRST_NEW
 from stress.workload.batches import DrawnBatch, make_batch
 from stress.workload.call import Call
 from stress.workload.calls import CallMaker
 from stress.workload.checker import Checker
+from stress.workload.episode_batch import EpisodeBatch
 from stress.workload.episodes import Step, steps_of
 from stress.workload.session_baselines import SessionBaselines
 
@@ -36,8 +38,10 @@ class CallSequence:
         batch_size: int,
         anchors_per_repeat: int,
         note_shape: Callable[[int], None],
+        as_prompts_time: Callable[[Callable[[], object]], object],
     ) -> None:
         self.workload, self.batch_size, self.note_shape = checker.workload, batch_size, note_shape
+        self.as_prompts_time = as_prompts_time
         # With anchors of its own, a worker cannot be handed a right answer that another left.
         every, workers = self.workload.rotated, checker.model.workers
         self.episodes = every[worker::workers] if len(every) >= 2 * workers else every
@@ -49,7 +53,8 @@ class CallSequence:
         self.rng = np.random.default_rng([*self.workload.source.key, worker, 2])
         self.batch: DrawnBatch | None = None
         if source := self.workload.new_inputs:
-            self.batch = make_batch(self.maker, source, batch_size)
+            kind = EpisodeBatch if self.workload.stepper else make_batch
+            self.batch = kind(self.maker, source, batch_size)
         # The episodes that `order` picks from: the anchors, then each new input twice.
         self.table: list[tuple[LoopItem, ...]] = []
         self.part: Part = "anchors"
@@ -199,7 +204,13 @@ class CallSequence:
             if not self.workload.stepper:
                 note = partial(self.note_shape, classes.classify(call.step.inputs, 0))
             before = partial(call_each, (before, note)) if before else note
-        return call.step.sample, before, call.run, call.differs, call
+        differs = call.differs
+        if (
+            isinstance(stepper := self.workload.stepper, Decoder)
+            and call.step.number <= stepper.first
+        ):
+            differs = partial(self.as_prompts_time, differs)
+        return call.step.sample, before, call.run, differs, call
 
     def note_class_of(self, step: Step) -> None:
         self.note_shape(step.shape_class)

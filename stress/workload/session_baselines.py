@@ -38,5 +38,5 @@ class SessionBaselines:
         self.awaited.remove(step)
         if self.checker.agree(step.baseline, outputs):
             return False
-        step.baseline, step.bands, step.grown = copy_of(outputs), {}, {}
+        step.baseline, step.bands, step.grown, step.added = copy_of(outputs), {}, {}, []
         return True

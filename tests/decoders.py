@@ -24,11 +24,13 @@ CONSTANTS = {
 }
 
 
-def plant(path, tensor, fault, at=0, size=0):
+def plant(path, tensor, fault, at=0, size=0, only_the_output=False):
     """Put the faulty operator where this tensor is made."""
     model = onnx.load(path)
     place, node = next((i, n) for i, n in enumerate(model.graph.node) if tensor in n.output)
     node.output[list(node.output).index(tensor)] = "sound"
+    for user in model.graph.node if only_the_output else ():
+        user.input[:] = ["sound" if name == tensor else name for name in user.input]
     settings = {"fault": fault, "at": at, "size": size, "work_us": 0}
     faulty = helper.make_node("Fault", ["sound"], [tensor], domain="kit.faults", **settings)
     model.graph.node.insert(place + 1, faulty)
@@ -47,7 +49,7 @@ def body(past, cross, suffix=""):
         all# = {"Concat<axis=2>(past, new#)" if past else "Identity(new#)"}
         sums# = CumSum(all#, along) count# = Shape<start=1>(input_ids) back# = Neg(count#)
         own# = Slice(sums#, back#, end, two)
-        {f"mean# = ReduceMean({cross}, two) mixed# = Add(own#, mean#)" if cross else "mixed# = Identity(own#)"}
+        mean# = ReduceMean({cross}, two) mixed# = Add(own#, mean#)
         flat# = Squeeze(mixed#, one) bent# = Sin(flat#) out# = MatMul(bent#, scores)"""
     return text.replace("#", suffix)
 
@@ -112,8 +114,8 @@ def grouped_query(path):
         ({IDS}, {cache} past_key, {cache} past_value, int32[batch] last, int32 total)
         => ({LOGITS}, {GROWN} present_key, {GROWN} present_value) {{
         x = Gather(table, input_ids)
-        y, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>
-            (x, x, x, past_key, past_value, last, total)
+        y, present_key, present_value = com.microsoft.GroupQueryAttention
+            <num_heads=1, kv_num_heads=1>(x, x, x, past_key, past_value, last, total)
         logits = MatMul(y, scores) }}"""
     model = onnx.parser.parse_model(text)
     tables = (onnx.numpy_helper.from_array(CONSTANTS[name], name) for name in ("table", "scores"))

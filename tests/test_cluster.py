@@ -13,6 +13,7 @@ import psutil
 import pytest
 from builders import doubler
 from conftest import ROOT, SAMPLES, wait_for, wait_until_measuring
+from decoders import encoder_decoder, stream
 from distributed import Client, Security
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -82,6 +83,20 @@ def test_a_clean_run_has_a_row_per_host_and_model(cli, dask):
     assert [m["histogram"]["count"] for m in report["combined"]] == [120] * 5
     assert "share one machine" in result.out
     assert not list(dask.folder.rglob("*.onnx"))
+
+
+def test_hosts_run_the_same_episodes(cli, dask, tmp_path):
+    models = [
+        SAMPLES / "decoder",
+        stream(tmp_path / "s.onnx"),
+        encoder_decoder(tmp_path / "e", False),
+    ]
+    flags = ["--new-tokens", 5, "--steps", "s:7", "-c", 90, "--no-audit", "--intra-threads", 1]
+    rows = cli(*models, *flags, "--cluster", dask.address).passed().report["models"]
+    assert len({row["session"]["baseline_sha256"] for row in rows}) == 3
+    assert [row["info"]["wiring"]["steps"] for row in rows] == [5, 7, 6] * 3
+    assert all(row["distinct_inputs"] > row["samples"]["distinct"] for row in rows)
+    assert len(rows[0]["generation"]["text"].split()) == 5
 
 
 def test_a_host_that_differs_from_the_majority_is_named(cli, dask, fault):

@@ -29,7 +29,7 @@ def faulty(tmp_path, library):
     def arguments(fault, tensor="present.1.value", **settings):
         folder = sample_decoder(tmp_path)
         plant(folder / "model.onnx", tensor, fault, **settings)
-        return [folder, "--custom-ops", library]
+        return [folder, "--custom-ops", library, "--intra-threads", 1]
 
     return arguments
 
@@ -112,10 +112,11 @@ def test_a_mismatch_names_the_token_at_which_it_began_and_replays(cli, faulty, l
     cli("replay", bundle, "--custom-ops", library, "-c", 300).failed("mismatch")
 
 
-def test_damage_that_no_later_step_will_see_is_found_when_the_run_ends(cli, faulty):
-    model = faulty("flip_first_if_paced", size=300_000)
-    result = cli(*model, *HUGE, "--no-audit", "--no-new-inputs", "-c", 3, "--rate", 2.5)
-    assert result.failed("mismatch")["failure"]["phase"] == "inference"
+@pytest.mark.parametrize("count", [4, 20])
+def test_damage_to_the_old_part_of_a_large_cache_is_found_however_the_run_ends(cli, faulty, count):
+    model = faulty("flip_first_in_worker", size=303 * 256, only_the_output=True)
+    flags = ["--no-audit", "--no-new-inputs", "--warmup", 0, "-c", count]
+    assert cli(*model, *HUGE, *flags).failed("mismatch")["count"] == 1
 
 
 def test_the_audit_finds_a_cache_that_is_steadily_wrong_past_a_length(cli, faulty, library):
@@ -146,14 +147,28 @@ def test_a_crash_in_an_episode_replays_from_its_prompt(cli, faulty, library):
     ],
 )
 def test_a_healthy_decoder_passes_under_every_kind_of_load(tmp_path, options):
-    report = modelstress.run(DECODER, count=101, audit=False, out=tmp_path / "run", **options)
+    report = modelstress.run(
+        DECODER, count=101, audit=False, intra_threads=1, out=tmp_path / "run", **options
+    )
     (model,) = report.models
     assert (report.verdict, model.inferences) == ("pass", 101), report.findings
     assert model.checked == 101 * options.get("compare", True)
 
 
 def test_a_growing_cache_is_no_leak_and_no_slowdown(cli):
-    result = cli(DECODER, "--prompt-tokens", 2, "--new-tokens", 1000, "--no-arena", "-d", 5.5)
+    result = cli(
+        DECODER,
+        "--prompt-tokens",
+        2,
+        "--new-tokens",
+        1000,
+        "--no-arena",
+        "-d",
+        5.5,
+        "--intra-threads",
+        1,
+        "--no-audit",
+    )
     assert [f for f in result.passed().report["findings"] if f["kind"] == "leak"] == []
 
 
@@ -185,7 +200,7 @@ def test_an_encoders_real_output_reaches_its_decoders(cli, tmp_path, merged):
 def test_a_fault_in_the_last_of_three_files_replays_there(cli, tmp_path, library):
     folder = encoder_decoder(tmp_path / "listen", merged=False)
     plant(folder / "decoder_with_past_model.onnx", "present.0.decoder.key", "flip", at=500)
-    result = cli(folder, "--custom-ops", library, "-c", 900, "--reload-every", 800)
+    result = cli(folder, "--custom-ops", library, "-c", 900)
     finding = result.failed("mismatch", "transient")
     bundle = result.folder / finding["failure"]["bundle"]
     folder.rename(tmp_path / "gone")

@@ -40,7 +40,7 @@ FORMS = {
     "grey.png": Image.fromarray(GREY).save,
     "rgb.webp": lambda path: Image.fromarray(GREY).convert("RGB").save(path, lossless=True),
     "alpha.PNG": Image.fromarray(GREY).convert("RGBA").save,
-    "palette.png": Image.fromarray(GREY).convert("RGB").quantize(256).save,
+    "palette.png": Image.fromarray(GREY).convert("P").save,
     "deep.png": Image.fromarray(GREY.astype(np.uint16) * 257).save,
     "turned.png": turned,
     "cmyk.jpg": lambda path: Image.fromarray(GREY).convert("CMYK").save(path, quality=100),

@@ -5,12 +5,16 @@ from array import array
 from fractions import Fraction
 
 import numpy as np
+import onnx
 import pytest
+from builders import write_model
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays, from_dtype
 
 from stress.engine.meter import fold
+from stress.graph.mapped import without_weights
+from stress.graph.pieces import Scope
 from stress.planning.options import OPTIONS, TAKE_PATHS
 from stress.schema import units
 from stress.schema.errors import InputError
@@ -238,3 +242,15 @@ def test_any_text_is_parsed_or_refused_with_a_message(text):
                 assert str(error).startswith(option.flag)
             else:
                 assert settings[option.field] == settings[option.field]  # never NaN
+
+
+@given(st.lists(st.integers(0, 40_000), max_size=4), st.integers(0, 9))
+def test_a_model_read_without_its_weights_still_has_them(tmp_path_factory, sizes, seed):
+    rng, path = np.random.default_rng(seed), tmp_path_factory.getbasetemp() / "mapped.onnx"
+    tensors = {f"w{n}": rng.random(size, np.float32) for n, size in enumerate(sizes)}
+    write_model(path, "(float[1] x) => (float[1] y) { y = Elu<alpha=0.5>(x) }", **tensors)
+    model, whole = without_weights(path.read_bytes(), path.name), onnx.load(path)
+    scope = Scope(model, model.graph, path.parent)
+    assert all(np.array_equal(scope.constant(name), value) for name, value in tensors.items())
+    del model.graph.initializer[:], whole.graph.initializer[:]
+    assert model == whole

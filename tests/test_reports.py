@@ -20,6 +20,7 @@ from conftest import ROOT, needs_runtime, two_cpus, wait_until_measuring
 from prometheus_client.parser import text_string_to_metric_families
 
 from stress.runtime.model_file import read_model
+from stress.schema.plan import ModelPlan
 from stress.storage.formats import report_schema
 
 SCHEMA = json.loads((ROOT / "docs/report.schema.json").read_text())
@@ -195,11 +196,11 @@ def test_every_byte_of_external_weights_is_in_the_models_hash(tmp_path):
         w=np.zeros(10 << 20, np.float32),
     )
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="w.data")
-    before = read_model(path).sha256
+    before = read_model(ModelPlan("m", str(path))).sha256
     with (tmp_path / "w.data").open("r+b") as file:
         file.seek(3 << 19)
         file.write(b"\1")
-    assert read_model(path).sha256 != before
+    assert read_model(ModelPlan("m", str(path))).sha256 != before
 
 
 def test_a_replay_that_does_not_reach_the_call_is_not_judged(cli, fault):

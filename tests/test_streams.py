@@ -3,6 +3,7 @@
 import modelstress
 import numpy as np
 import pytest
+import soundfile
 from builders import write_model
 from decoders import plant, stream
 
@@ -99,3 +100,14 @@ def test_one_fault_in_the_state_counts_once(cli, tmp_path, library, fault, at):
 def test_a_state_that_overflows_on_any_cpu_is_no_failure(cli, tmp_path):
     model = stream(tmp_path / "m.onnx", update="Exp(sum)")
     assert cli(model, "-c", 500).passed().model["checked"] == 500
+
+
+def test_a_state_follows_the_batch_of_a_file_and_chunks_may_overlap(cli, tmp_path):
+    text = """(float[?,?] x, float[2,?,4] state) => (float[?,?] y, float[2,?,4] stateN) {
+        y = Neg(x) stateN = Cos(state) }"""
+    soundfile.write(tmp_path / "a.wav", np.arange(1000) / 1024, 16000, "FLOAT")
+    flags = ["--input", "a.wav", "--overlap", 64, "--save-samples", "saved", "-c", 1]
+    cli(write_model(tmp_path / "m.onnx", text), *flags).passed()
+    saved = np.load(tmp_path / "saved/m/inputs/0000.npz")
+    assert (saved["state"].shape, saved["x"].shape) == ((2, 1, 4), (2, 1, 576))
+    assert saved["x"][1, 0, 0] == 448 / 1024

@@ -75,9 +75,9 @@ class Caller:
     def settle(self) -> None:
         """An episode stops midway, so no later step will check the rest of its cache."""
         carrier = self.sequence.maker.carrier
-        if call := carrier.unsettled:
-            carrier.unsettled = None
-            self.look_into(self.number, call)
+        if carrier.is_unsettled and self.sequence.done:
+            carrier.is_unsettled = False
+            self.look_into(self.number, self.sequence.last_call())
 
     def call(self, most: int, until: int) -> None:
         """Make up to `most` calls, stopping early at the time `until`, a reload or a failure."""

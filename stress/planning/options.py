@@ -141,6 +141,8 @@ GROUPS = {
                "their order (default rgb)"),
         Option("--sample-rate", "HZ", "sample_rate", whole(1000, 768_000),
                "what sound is converted to (default 16000)"),
+        Option("--overlap", "N", "overlap", whole(0, 10**6),
+               "samples that each chunk repeats from the one before"),
     ],
     "checks": [
         Option("-p --compare", "0|1", "compare", switch,

@@ -62,9 +62,9 @@ class Session:
         self.device: DeviceMemory | None = None
         self.compiled: set[object] = set()  # the shapes that a device has run
         self.fills = itertools.cycle((0xFF, 0x5A))
+        self.decoders = [Session(model.part(n + 1), settings) for n in range(len(model.decoders))]
         if settings.on_device:
             self.take_device(device_number(model))
-        self.decoders = [Session(model.part(n + 1), settings) for n in range(len(model.decoders))]
 
     def part(self, number: int) -> "Session":
         """The session on one of a model's files."""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stress.graph.hints import Hints
 from stress.samples.decoding import Decoder
 from stress.samples.media import CHUNK, is_waveform, layout_of, takes_tokens
-from stress.samples.overrides import Specs, variants
+from stress.samples.overrides import Specs, batch_axis, variants
 from stress.samples.roles import Roles, encoder_pairs, roles_of
 from stress.samples.source import SampleSource
 from stress.samples.streams import STEPS, Stream, chunks_in
@@ -97,6 +97,8 @@ def with_usual_sizes(
             room = context - (model.new_tokens or context // 2) if context else PROMPT_TOKENS
             axes = {1: model.prompt_tokens or min(PROMPT_TOKENS, max(1, room))}
             own = own._replace(table_size=own.table_size or config.vocabulary)
+        elif spec.name in states and (axis := batch_axis(spec, source.specs)) is not None:
+            axes = {axis: batch_of(source)}
         elif spec.name in source.streamed and own.is_signal and is_waveform(spec):
             axes = {len(spec.shape or ()) - 1: CHUNK}
         elif size and (layout := layout_of(spec)):
@@ -105,6 +107,14 @@ def with_usual_sizes(
         steps = wiring.steps if wiring and spec.name in source.streamed and not source.given else 0
         found[spec.name] = own._replace(is_state=spec.name in states, steps=steps, usual_axes=axes)
     return found
+
+
+def batch_of(source: SampleSource) -> int:
+    """A state must follow the batch that a file or --shape gives, where no name ties the two."""
+    first, *_ = source.specs_around(0) if source.given else source.variants[0]
+    axis = batch_axis(source.specs[0], source.specs)
+    size = first.shape[axis] if first.shape and axis is not None else None
+    return size if isinstance(size, int) else 1
 
 
 def make_decoder(

@@ -81,7 +81,7 @@ class Converter:
         return replace(self.model.config.picture or PictureConfig(), **flags)
 
     def sound(self, path: Path, named: TensorSpec | None) -> Tensors:
-        from stress.tensors.sound import log_mel, read_sound
+        from stress.tensors.sound import read_sound
 
         config = self.model.config.sound or SoundConfig(RATE)
         fits = is_spectrogram if config.mel else is_waveform
@@ -93,24 +93,11 @@ class Converter:
         if config.normalizes:
             waveform = (waveform - waveform.mean()) / np.sqrt(waveform.var() + 1e-7)
             done.append("normalized")
-        *outer, declared = spec.shape or ()
-        usual = CHUNK * min(rate, RATE) // RATE if self.is_stream else waveform.size
-        length = declared if isinstance(declared, int) else usual
-        length *= config.mel[1] if config.mel else 1
-        chunks = np.pad(waveform, (0, -waveform.size % length)).reshape(-1, length)
-        leading = [n if isinstance(n, int) else 1 for n in outer]
-        if self.is_stream:
-            done.append(f"in chunks of {length} samples")
-            steps = chunks.reshape(-1, *[1] * len(leading), length)
-            values = np.broadcast_to(steps, (len(chunks), *leading, length))
+        if self.is_stream and not config.mel:
+            values, how = self.chunks(waveform, spec, rate)
         else:
-            if length != waveform.size:
-                done.append(f"{'cut' if len(chunks) > 1 else 'padded'} to {length / rate:g} s")
-            first = (
-                log_mel(chunks[0], rate, leading.pop(), *config.mel) if config.mel else chunks[0]
-            )
-            done += ["as Whisper's log-mel spectrogram"] * bool(config.mel)
-            values = np.broadcast_to(first, (*leading, *first.shape))
+            values, how = clip(waveform, spec, rate, config.mel)
+        done += how
         if is_integer(spec.dtype):
             values = np.clip(np.rint(values * 32768), *integer_limits(spec.dtype))
         self.notes[f"sound: {', '.join(done)}"] = None
@@ -120,6 +107,20 @@ class Converter:
             spec.name: values,
             rate_input.name: np.full([1] * len(rate_input.shape or ()), rate),
         }
+
+    def chunks(self, waveform: Array, spec: TensorSpec, rate: int) -> tuple[Array, list[str]]:
+        (*outer, declared), overlap = spec.shape or (), self.model.overlap
+        length = (
+            declared if isinstance(declared, int) else CHUNK * min(rate, RATE) // RATE + overlap
+        )
+        if (stride := length - overlap) < 1:
+            raise InputError(f"a chunk has {length} samples. Give a smaller --overlap.")
+        padded = np.pad(waveform, (overlap, -waveform.size % stride))
+        chunks = np.lib.stride_tricks.sliding_window_view(padded, length)[::stride]
+        leading = [n if isinstance(n, int) else 1 for n in outer]
+        values = chunks.reshape(-1, *[1] * len(leading), length)
+        how = f"in chunks of {stride} samples" + f" after {overlap} of the last" * bool(overlap)
+        return np.broadcast_to(values, (len(chunks), *leading, length)), [how]
 
     def rate(self, config: SoundConfig, rate_input: TensorSpec | None) -> int:
         constant = self.model.constants.get(rate_input.name) if rate_input else None
@@ -154,6 +155,24 @@ class Converter:
                 rows[other.name] = np.full_like(ids, "mask" in other.name)
         self.notes[note + f", padded to {declared}" * bool(padding)] = None
         return {n: np.tile(np.pad(row, (0, padding)), (batch or 1, 1)) for n, row in rows.items()}
+
+
+def clip(
+    waveform: Array, spec: TensorSpec, rate: int, mel: tuple[int, int] | None
+) -> tuple[Array, list[str]]:
+    """The sound as one input, and what that took."""
+    from stress.tensors.sound import log_mel
+
+    *outer, declared = spec.shape or ()
+    leading, done = [n if isinstance(n, int) else 1 for n in outer], []
+    length = declared * (mel[1] if mel else 1) if isinstance(declared, int) else waveform.size
+    if length != waveform.size:
+        done.append(f"{'cut' if length < waveform.size else 'padded'} to {length / rate:g} s")
+    values = np.pad(waveform[:length], (0, max(0, length - waveform.size)))
+    if mel:
+        values = log_mel(values, rate, leading.pop(), *mel)
+        done.append("as Whisper's log-mel spectrogram")
+    return np.broadcast_to(values, (*leading, *values.shape)), done
 
 
 def layout_of(spec: TensorSpec) -> str:

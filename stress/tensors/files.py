@@ -114,7 +114,7 @@ def by_tensor(files: Iterable[dict[str, Found]]) -> dict[str, list[Found]]:
 
 
 def read_inputs(
-    entries: Sequence[Entry], specs: Sequence[TensorSpec], media: Media
+    entries: Sequence[Entry], specs: Sequence[TensorSpec], media: Media | None = None
 ) -> list[dict[str, Found]]:
     files = read_all(entries, specs, "input", media)
     if specs and not all(files):

@@ -33,20 +33,19 @@ class Carrier:
         self.state: Values = {}
         self.returned: list[Any] = []
         self.matched: Values | None = None  # the baseline that it was found to equal
-        self.unsettled: Call | None = None  # itself, if it was checked only in part
+        self.is_unsettled = False  # it was checked only in part
 
     def call(self, session: Session, step: Step) -> Call:
         def differs() -> bool:
             if self.has_excused or not self.is_right(step):
                 return True
-            self.matched, self.unsettled = step.baseline, made if step.grown else None
+            self.matched, self.is_unsettled = step.baseline, bool(step.grown)
             return False
 
         def before() -> None:
             self.prepare(session, step, self.state_for(step) if step.carried else {})
 
-        made = Call(step, before, self.run, differs, self.outputs, lambda: self.repair(step))
-        return made
+        return Call(step, before, self.run, differs, self.outputs, lambda: self.repair(step))
 
     def state_for(self, step: Step) -> Values:
         if self.matched is None or self.matched is not step.follows:
@@ -61,7 +60,7 @@ class Carrier:
         if self.session and not self.carries:
             self.session.spoil(self.returned)
         self.step, self.state, self.session = step, state, session.part(step.part)
-        self.returned, self.matched, self.unsettled = [], None, None
+        self.returned, self.matched, self.is_unsettled = [], None, False
         self.infer = self.session.runner(step.fed | state, spoils=not self.carries)
 
     def run(self) -> None:

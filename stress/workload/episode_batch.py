@@ -61,7 +61,8 @@ class EpisodeBatch(DrawnBatch):
 
     def keep(self, step: Step) -> None:
         outputs = self.carrier.outputs()
-        if not self.workload.carries:  # they will be spoilt
+        # Small ones will be spoilt, and any would keep a reloaded session's memory.
+        if not self.workload.carries or self.workload.source.model.reload_every:
             outputs = {
                 n: v.copy() if type(v) is np.ndarray else copied(v) for n, v in outputs.items()
             }

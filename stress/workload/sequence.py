@@ -174,6 +174,9 @@ class CallSequence:
         new = (item[-1].step for item in self.items[self.done :] if item[0] >= FIRST_NEW)
         return list(map(self.batch.place_of, new))
 
+    def last_call(self) -> Call:
+        return self.items[self.done - 1][-1]
+
     def previous_step(self) -> Step | None:
         """That of the call before the one that was made last."""
         return self.items[self.done - 2][-1].step if self.done > 1 else None

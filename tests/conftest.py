@@ -60,6 +60,15 @@ class Result:
         assert cause is None or finding["cause"] == cause, finding
         return finding
 
+    def each_failed(self, kind, cause=None):
+        """For each model, its one failing finding of this kind."""
+        assert (self.code, self.report["verdict"]) == (1, "fail"), self.out + self.err
+        found = {f["model"]: f for f in self.failing if f["kind"] == kind}
+        names = [model["name"] for model in self.report["models"]]
+        assert sorted(found) == sorted(names), self.out
+        assert cause is None or {f["cause"] for f in found.values()} == {cause}, self.out
+        return [found[name] for name in names]
+
     def not_judged(self, *words):
         assert (self.code, self.report["verdict"]) == (2, "error"), self.out + self.err
         for word in words:
@@ -160,5 +169,18 @@ def fault(tmp_path, library):
             "--custom-ops",
             library,
         ]
+
+    return arguments
+
+
+@pytest.fixture
+def faults(fault):
+    """Several faulty models for one command, whose start takes most of a test's time."""
+
+    def arguments(cases):
+        each = [
+            fault(kind, f"m{number}", **settings) for number, (kind, settings) in enumerate(cases)
+        ]
+        return [*(model for model, *_ in each), *each[0][1:], "--schedule", "ordered"]
 
     return arguments

@@ -39,8 +39,8 @@ def plant(path, tensor, fault, at=0, size=0, only_the_output=False):
     return path
 
 
-def sample_decoder(folder):
-    return shutil.copytree(SAMPLES / "decoder", folder / "chat")
+def sample_decoder(folder, name="chat"):
+    return shutil.copytree(SAMPLES / "decoder", folder / name)
 
 
 def body(past, cross, suffix=""):

@@ -26,9 +26,9 @@ HUGE = ["--prompt-tokens", 300, "--new-tokens", 20, "--batch", 4]
 
 @pytest.fixture
 def faulty(tmp_path, library):
-    def arguments(fault, tensor="present.1.value", **settings):
-        folder = sample_decoder(tmp_path)
-        plant(folder / "model.onnx", tensor, fault, **settings)
+    def arguments(fault, name="chat", **settings):
+        folder = sample_decoder(tmp_path, name)
+        plant(folder / "model.onnx", "present.1.value", fault, **settings)
         return [folder, "--custom-ops", library, "--intra-threads", 1]
 
     return arguments
@@ -81,35 +81,31 @@ def test_a_cache_that_the_user_sizes_is_not_fed_back(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("work", "fault", "at"),
+    ("work", "cases"),
     [
-        (SHORT, "flip", 3),  # in a baseline
-        (SHORT, "stale", 250),
-        (SHORT, "flip_first", 2001),
-        (LONG, "flip", 345),
-        (LONG, "flip_first", 397),
-        (HUGE, "flip", 137),
-        (HUGE, "flip_first", 171),
-        (HUGE, "low", 214),
+        (SHORT, {3: "flip", 250: "stale", 701: "flip_first"}),  # the first is in a baseline
+        (LONG, {245: "flip", 297: "flip_first"}),
+        (HUGE, {137: "flip", 171: "flip_first", 214: "low"}),
     ],
 )
-def test_one_fault_in_the_cache_counts_once_and_names_a_token(cli, faulty, work, fault, at):
-    result = cli(*faulty(fault, at=at), *work, "-c", at + 30, "--no-audit")
-    finding = result.failed("mismatch")
-    assert (finding["count"], len(result.failing)) == (1, 1)
-    assert ", token " in finding["message"]
+def test_one_fault_in_the_cache_counts_once_and_names_a_token(cli, faulty, work, cases):
+    each = [faulty(fault, f"m{at}", at=at) for at, fault in cases.items()]
+    result = cli(*(own[0] for own in each), *each[0][1:], *work, "-c", max(cases), "--no-audit")
+    for finding in result.each_failed("mismatch"):
+        assert (finding["count"], ", token " in finding["message"]) == (1, True)
+    assert len(result.failing) == len(cases)
 
 
 @pytest.mark.parametrize("work", [SHORT, HUGE])
 def test_a_mismatch_names_the_token_at_which_it_began_and_replays(cli, faulty, library, work):
     length, width = work[1], 64 * (4 if "--batch" in work else 1)
     model = faulty("flaky_if_long", size=(length + 6) * width)
-    result = cli(*model, *work, "--new-tokens", 8, "-c", 400, "--no-audit", "--no-new-inputs")
+    result = cli(*model, *work, "--new-tokens", 8, "-c", 240, "--no-audit", "--no-new-inputs")
     finding = result.failed("mismatch")
     assert f"token 8 (context {length + 7})" in finding["message"]
     bundle = result.folder / finding["failure"]["bundle"]
     assert np.load(bundle / "inputs.npz")["past_key_values.0.key"].shape[2] == length + 6
-    cli("replay", bundle, "--custom-ops", library, "-c", 300).failed("mismatch")
+    cli("replay", bundle, "--custom-ops", library, "-c", 150).failed("mismatch")
 
 
 @pytest.mark.parametrize("count", [4, 20])

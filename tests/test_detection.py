@@ -33,12 +33,9 @@ def test_one_flipped_bit_is_one_transient_mismatch(cli, fault, width):
     assert f"expected {element['expected']}, got {element['actual']}" in result.out
 
 
-@pytest.mark.parametrize("at", [2, 6, 16, 17, 25])
-@pytest.mark.parametrize("kind", ["flip", "stale_inner"])
-def test_a_fault_is_found_in_the_baseline_and_the_warm_up_too(cli, fault, kind, at):
-    result = cli(*fault(kind, at=at), "-c", 30)
-    result.failed("mismatch")
-    assert result.model["mismatches"] == 1
+def test_a_fault_is_found_in_the_baseline_and_the_warm_up_too(cli, faults):
+    cases = [(kind, {"at": at}) for kind in ("flip", "stale_inner") for at in (2, 6, 16, 17, 25)]
+    assert [f["count"] for f in cli(*faults(cases), "-c", 30).each_failed("mismatch")] == [1] * 10
 
 
 @pytest.mark.parametrize("kind", ["low", "nan"])
@@ -48,19 +45,18 @@ def test_a_tolerance_does_not_hide_a_gross_fault(cli, fault, kind):
     assert len(result.failing) == 1
 
 
-@pytest.mark.parametrize("kind", ["stale", "stale_inner"])
-@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("from_file", [False, True])
-def test_an_unwritten_result_is_stale(cli, fault, lone_input, kind, dynamic, from_file):
-    result = cli(*fault(kind, dynamic=dynamic), "-c", 1000, *lone_input * from_file)
-    result.failed("mismatch", None if dynamic else "stale")
+def test_an_unwritten_result_is_stale(cli, faults, lone_input, from_file):
+    cases = [(kind, {"dynamic": d}) for d in (False, True) for kind in ("stale", "stale_inner")]
+    found = cli(*faults(cases), "-c", 1000, *lone_input * from_file).each_failed("mismatch")
+    assert [finding["cause"] for finding in found[:2]] == ["stale"] * 2
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("extra", [["--constant", "x=0.5"], ["--range", "x=1:1.01", "--atol", 0.1]])
 @pytest.mark.oldest
-def test_poison_finds_a_large_stale_output_when_samples_agree(cli, fault, dynamic, extra):
-    cli(*fault("stale", at=60, width=50_000, dynamic=dynamic), "-c", 100, *extra).failed("mismatch")
+def test_poison_finds_a_large_stale_output_when_samples_agree(cli, faults, extra):
+    cases = [("stale", {"at": 60, "width": 50_000, "dynamic": d}) for d in (False, True)]
+    cli(*faults(cases), "-c", 100, *extra).each_failed("mismatch")
 
 
 def test_a_declined_twin_still_leaves_the_poison(cli, fault, lone_input):
@@ -105,11 +101,12 @@ def test_a_race_passes_alone_and_is_concurrency_in_company(cli, fault):
 
 
 @two_cpus
-@pytest.mark.parametrize("cpu", [0, -1])
 @pytest.mark.parametrize("count", [1, 500])
-def test_a_faulty_core_is_found_by_a_lone_model(cli, fault, cpu, count):
-    finding = cli(*fault("core", size=CPUS[cpu]), "-c", count).failed("mismatch", "core")
-    assert str(CPUS[cpu]) in finding["evidence"]
+def test_a_faulty_core_is_found_by_a_lone_model(cli, faults, count):
+    cpus = CPUS[0], CPUS[-1]
+    result = cli(*faults([("core", {"size": cpu}) for cpu in cpus]), "-c", count)
+    for cpu, finding in zip(cpus, result.each_failed("mismatch", "core"), strict=True):
+        assert str(cpu) in finding["evidence"]
 
 
 @two_cpus
@@ -180,12 +177,12 @@ def test_a_baseline_that_proves_little_is_a_warning(cli, tmp_path, body, weaknes
     assert weakness in finding["message"]
 
 
-def test_a_repeated_file_sample_does_not_hide_a_stale_buffer(cli, fault, tmp_path):
+def test_a_repeated_file_sample_does_not_hide_a_stale_buffer(cli, faults, tmp_path):
     (tmp_path / "in").mkdir()
     for name, value in (("0", 1), ("1", 1), ("2", 2)):
         np.save(tmp_path / "in" / name, np.full((1, 64), value, np.float32))
-    for at in (100, 101, 102):
-        cli(*fault("stale_inner", at=at), "-c", 200, "--input", "in").failed("mismatch", "stale")
+    models = faults([("stale_inner", {"at": at}) for at in (100, 101, 102)])
+    cli(*models, "-c", 200, "--input", "in").each_failed("mismatch", "stale")
 
 
 def test_a_reference_that_cannot_be_checked_is_refused(cli, tmp_path):

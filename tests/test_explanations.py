@@ -24,13 +24,11 @@ def test_the_answer_to_the_call_before_is_history(cli, fault):
     cli(*fault("lag"), "-c", 200).failed("mismatch", "history")
 
 
-@pytest.mark.parametrize(
-    ("kind", "at"), [("write_input", 3), *product(["write_input", "overrun"], [25, 40, 300, 510])]
-)
-def test_a_write_outside_the_outputs_is_an_overwrite(cli, fault, kind, at):
-    result = cli(*fault(kind, at=at, size=4), "-c", 500)
-    result.failed("mismatch", "overwrite")
-    assert np.load(bundle(result) / "inputs.npz")["x"].max() <= 1
+def test_a_write_outside_the_outputs_is_an_overwrite(cli, faults):
+    cases = [("write_input", 3), *product(["write_input", "overrun"], [25, 40, 300, 510])]
+    result = cli(*faults([(kind, {"at": at, "size": 4}) for kind, at in cases]), "-c", 500)
+    for finding in result.each_failed("mismatch", "overwrite"):
+        assert np.load(result.folder / finding["failure"]["bundle"] / "inputs.npz")["x"].max() <= 1
 
 
 @pytest.mark.parametrize("at", [1, 3])

@@ -43,26 +43,14 @@ def files(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize(
-    "inputs",
-    [
-        ["both.bin"],
-        ["first.BIN", "second.bin"],
-        ["b=second.bin", "add:a=big_endian.npy"],
-        ["fortran.npy", "second.bin"],
-        ["named"],
-        ["both.npz"],
-        ["unnamed.npz"],
-        ["plain.json"],
-        ["notepad.json"],
-        ["powershell.JSON"],
-    ],
-    ids=" ".join,
-)
-def test_every_form_of_the_same_sample_meets_the_same_reference(cli, files, inputs):
-    flags = [word for path in inputs for word in ("--input", path)]
-    samples = cli("add.onnx", "-c", 4, *flags, "--reference", "y.bin").passed().model["samples"]
-    assert (samples["from_files"], samples["twins"], samples["references"]) == (1, 1, 1)
+def test_every_form_of_the_same_sample_meets_the_same_reference(cli, files):
+    forms = [["both.bin"], ["first.BIN", "second.bin"], ["b=second.bin", "a=big_endian.npy"]]
+    forms += [["fortran.npy", "second.bin"], ["named"], ["both.npz"], ["unnamed.npz"]]
+    forms += [["plain.json"], ["notepad.json"], ["powershell.JSON"]]
+    models = [f"m{number}=add.onnx" for number in range(len(forms))]
+    flags = [f"--input=m{number}:{path}" for number, form in enumerate(forms) for path in form]
+    for model in cli(*models, "-c", 4, *flags, "--reference", "y.bin").passed().report["models"]:
+        assert [model["samples"][key] for key in ("from_files", "twins", "references")] == [1, 1, 1]
 
 
 def test_inputs_that_no_file_gives_are_generated_to_fit(cli, files):

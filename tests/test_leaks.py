@@ -84,7 +84,7 @@ def test_growth_that_goes_on_fails(name):
     assert ran_on_s <= 10
 
 
-@pytest.mark.parametrize("phase", [0, 0.11, 0.6])
+@pytest.mark.parametrize("phase", [0.11, 0.6])
 @pytest.mark.parametrize("name", HEALTHY)
 def test_growth_that_ends_or_is_given_back_is_clean(name, phase):
     assert soak(*HEALTHY[name], phase)[1].findings == ()

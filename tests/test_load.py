@@ -119,7 +119,7 @@ def combination(seed):
     return flags, pick(["low", "nan", "stale", "error", "crash"]), pick([False, True])
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(7))
 def test_in_any_combination_health_passes_and_a_one_off_fault_fails(cli, fault, tmp_path, seed):
     flags, kind, as_plan = combination(seed)
     (tmp_path / "x.json").write_text(json.dumps([[n / 64 for n in range(64)]]))

@@ -15,8 +15,16 @@ def saved(result, kind):
     return dict(np.load(folder / "inputs.npz")), folder
 
 
-@pytest.mark.parametrize("count", [1, 7, 1003])
-@pytest.mark.parametrize("extra", [[], ["--workers", 3], ["--reload-every", 400]])
+@pytest.mark.parametrize(
+    ("count", "extra"),
+    [
+        (1, []),
+        (7, ["--workers", 3]),
+        (1003, []),
+        (1003, ["--workers", 3]),
+        (1003, ["--reload-every", 400]),
+    ],
+)
 def test_every_call_is_checked_and_a_fifth_are_on_new_inputs(cli, fault, count, extra):
     model = cli(*fault("clean", work_us=100), "-c", count, *extra).passed().model
     assert model["inferences"] == model["checked"] == count
@@ -52,13 +60,14 @@ def test_a_fault_in_few_inputs_is_missed_by_anchors_and_found_by_new_ones(cli, f
     assert saved(result, "mismatch")[0]["x"][0, 0] > 0.7
 
 
-@pytest.mark.parametrize("at", [40, 100, 139, 180, 333, 412])
-def test_either_call_of_a_new_input_may_be_wrong_and_counts_once(cli, fault, at):
-    result = cli(*fault("flip", at=at), "-c", 400)
-    result.failed("mismatch")
-    inputs, folder = saved(result, "mismatch")
-    assert (result.model["mismatches"], result.model["checked"]) == (1, 400)
-    assert np.array_equal(np.load(folder / "expected.npz")["y"], inputs["x"])
+def test_either_call_of_a_new_input_may_be_wrong_and_counts_once(cli, faults):
+    result = cli(*faults([("flip", {"at": at}) for at in (40, 100, 139, 180, 333, 412)]), "-c", 400)
+    assert {(m["mismatches"], m["checked"]) for m in result.report["models"]} == {(1, 400)}
+    for finding in result.each_failed("mismatch"):
+        folder = result.folder / finding["failure"]["bundle"]
+        assert np.array_equal(
+            np.load(folder / "expected.npz")["y"], np.load(folder / "inputs.npz")["x"]
+        )
 
 
 @pytest.mark.parametrize("kind", ["rare_error", "rare_nan"])

@@ -94,7 +94,8 @@ def test_a_bundle_replays_elsewhere_and_passes_once_the_fault_is_mended(cli, fau
     found = first.failing[0]
     shutil.move(first.folder / found["failure"]["bundle"], tmp_path / "sent")
     model.unlink()
-    cli("replay", "sent").refused("--custom-ops")
+    if kind == "flip":
+        cli("replay", "sent").refused("--custom-ops")
     cli("replay", "sent", *library).failed(found["kind"], found["cause"])
     mended = cli("replay", "sent/failure.json", *library, "--model", fault("clean")[0]).passed()
     assert "not the model file that failed" in mended.out

@@ -87,14 +87,17 @@ def test_a_pair_that_only_seems_to_fit_is_refused_if_asked_for_and_else_dropped(
     cli(model, "--dim", "n=8", "--feedback", "state_out=state").refused("1x16", "1x8")
 
 
-@pytest.mark.parametrize(
-    ("fault", "at"), [("flip", 7), ("low", 1000), ("stale", 4321), ("error", 999)]
-)
-def test_one_fault_in_the_state_counts_once(cli, tmp_path, library, fault, at):
-    model = plant(stream(tmp_path / "m.onnx"), "stateN", fault, at=at)
-    result = cli(model, "--custom-ops", library, "-c", at + 100, "--no-audit")
-    finding = result.failed("error" if fault == "error" else "mismatch")
-    assert (finding["count"], len(result.failing), " of 32" in finding["message"]) == (1, 1, True)
+def test_one_fault_in_the_state_counts_once(cli, tmp_path, library):
+    cases = {"flip": 7, "low": 1000, "stale": 4321, "error": 999}
+    models = [
+        plant(stream(tmp_path / f"m{at}.onnx"), "stateN", f, at=at) for f, at in cases.items()
+    ]
+    found = cli(*models, "--custom-ops", library, "-c", 4400, "--no-audit").failing
+    assert {f["model"]: (f["kind"], f["count"], " of 32" in f["message"]) for f in found} == {
+        f"m{at}": ("error" if fault == "error" else "mismatch", 1, True)
+        for fault, at in cases.items()
+    }
+    assert len(found) == len(cases)
 
 
 def test_a_state_that_overflows_on_any_cpu_is_no_failure(cli, tmp_path):

@@ -34,7 +34,7 @@ run = Supervisor(replace(plan, duration_s=120), None)
 with ThreadPoolExecutor(1) as pool:
     pool.submit(run.run)
     try:
-        picture = asyncio.run(photograph(Dashboard(run, lambda: False)))
+        picture = asyncio.run(photograph(Dashboard(run.snapshot, run)))
     finally:
         run.stop(signal.SIGINT)
 # Without the web fonts, viewing the picture fetches nothing.

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from stress.planning.arguments import ModelArgument, plan_from_arguments
 from stress.planning.audits import BUDGET_S, audit_plan
+from stress.planning.comparisons import require_two
+from stress.planning.loads import require_streams
 from stress.runtime.environments import interpreter_for
 from stress.schema.errors import InputError
 from stress.schema.plan import Plan
@@ -23,12 +25,11 @@ from stress.supervisor.run import Supervisor
 if TYPE_CHECKING:
     from stress.cluster.connect import Cluster
 
+Out = str | os.PathLike[str] | None
 WAKE_S = 0.2  # on Windows, only a timed wait lets signals in
 
 
-def run(
-    *models: ModelArgument, out: str | os.PathLike[str] | None = None, **options: Any
-) -> Report:
+def run(*models: ModelArgument, out: Out = None, **options: Any) -> Report:
     """Stress these models together, and return the report. A failure is a verdict, not an error.
 
     A model is the path of a file, a folder or a plan, or a dict with `path` and the other keys of
@@ -37,31 +38,72 @@ def run(
 
     Raises InputError, with the command line's message, if the run cannot start.
     """
-    return carry_out(models, options, out, lambda plan: plan)
+    return carry_out(models, options, out, lambda plan: Job(plan, open_folder(plan, out)))
 
 
-def audit(
-    *models: ModelArgument, out: str | os.PathLike[str] | None = None, **options: Any
-) -> Report:
+def audit(*models: ModelArgument, out: Out = None, **options: Any) -> Report:
     """The deep audit, with the arguments of `run`. `duration` is its budget."""
     options["duration"] = options.get("duration") or BUDGET_S
-    return carry_out(
-        models, options, out, lambda plan: audit_plan(plan, plan.duration_s or BUDGET_S)
-    )
+
+    def job(plan: Plan) -> Job:
+        plan = audit_plan(plan, plan.duration_s or BUDGET_S)
+        return Job(plan, open_folder(plan, out))
+
+    return carry_out(models, options, out, job)
+
+
+def capacity(*models: ModelArgument, out: Out = None, **options: Any) -> Report:
+    """The most streams, each of them every model at its `rate`. `duration` is the budget."""
+    options["duration"] = options.get("duration") or BUDGET_S
+
+    def job(plan: Plan) -> Job:
+        require_streams(plan)
+        words = ["modelstress", *(f"{model.name}={model.path}" for model in plan.models)]
+        return capacity_job(plan, open_folder(plan, out), words)
+
+    return carry_out(models, options, out, job)
+
+
+def compare(
+    first: ModelArgument, second: ModelArgument, *, out: Out = None, **options: Any
+) -> Report:
+    """Both models on the same inputs. `report.agreement` says how far their outputs agree."""
+
+    def job(plan: Plan) -> Job:
+        require_two(plan)
+        return comparison_job(plan, open_folder(plan, out))
+
+    return carry_out((first, second), options, out, job, compares=True)
+
+
+def capacity_job(plan: Plan, folder: RunFolder, words: list[str]) -> "Job":
+    from stress.supervisor.capacity import CapacitySearch
+
+    return Job(plan, folder, run=CapacitySearch(plan, folder, words))
+
+
+def comparison_job(plan: Plan, folder: RunFolder) -> "Job":
+    from stress.supervisor.comparison import Comparison
+
+    return Job(plan, folder, run=Comparison(plan, folder))
+
+
+def open_folder(plan: Plan, out: Out) -> RunFolder:
+    fetch_runtimes(plan, announce=lambda line: None)
+    return RunFolder(os.path.abspath(out or new_folder()))
 
 
 def carry_out(
     models: Sequence[ModelArgument],
     options: dict[str, Any],
-    out: str | os.PathLike[str] | None,
-    adapt: Callable[[Plan], Plan],
+    out: Out,
+    make_job: Callable[[Plan], "Job"],
+    compares: bool = False,
 ) -> Report:
+    if not isinstance(out, str | os.PathLike | None) or "\0" in str(out):
+        raise InputError(f"out: expected the path of a folder, found {out!r}.")
     with tempfile.TemporaryDirectory(prefix="modelstress-") as scratch:
-        plan = adapt(plan_from_arguments(models, options, Path(scratch)))
-        if not isinstance(out, str | os.PathLike | None) or "\0" in str(out):
-            raise InputError(f"out: expected the path of a folder, found {out!r}.")
-        fetch_runtimes(plan, announce=lambda line: None)
-        job = Job(plan, RunFolder(os.path.abspath(out or new_folder())))
+        job = make_job(plan_from_arguments(models, options, Path(scratch), compares))
         job.start()
         try:
             return job.report()
@@ -89,11 +131,14 @@ class Job:
         folder: RunFolder | None,
         cluster: "Cluster | None" = None,
         on_log: Callable[[str], None] | None = None,
+        run: Run | None = None,
     ) -> None:
         self.folder = folder
         self.result: Future[Report] = Future()
         self.run: Run
-        if cluster and folder:
+        if run:
+            self.run = run
+        elif cluster and folder:
             from stress.cluster.controller import Controller
 
             self.run = Controller(plan, folder, cluster)
@@ -108,6 +153,8 @@ class Job:
             report = self.run.run()
             self.result.set_result(write_reports(self.folder, report) if self.folder else report)
         except BaseException as error:
+            if self.folder:
+                self.folder.close()
             self.result.set_exception(error)
 
     def is_over(self, wait_s: float = 0.0) -> bool:
@@ -129,8 +176,15 @@ class Job:
 def write_reports(folder: RunFolder, report: Report) -> Report:
     from stress.report.html import to_html
     from stress.report.junit import to_junit
+    from stress.report.markdown import to_markdown
     from stress.storage.formats import to_json
 
     return folder.finish(
-        report, {"report.json": to_json, "junit.xml": to_junit, "report.html": to_html}
+        report,
+        {
+            "report.json": to_json,
+            "junit.xml": to_junit,
+            "summary.md": to_markdown,
+            "report.html": to_html,
+        },
     )

@@ -15,14 +15,28 @@ class Tester:
     __test__ = False
 
     def run(self, *models: "ModelArgument", **options: Any) -> "Report":
-        __tracebackhide__ = True
-        from stress.api import run
-        from stress.report.summary import plain_verdict
+        return passing("run", models, options)
 
-        report = run(*models, **options)
-        if report.verdict != "pass":
-            pytest.fail(plain_verdict(report), pytrace=False)
-        return report
+    def audit(self, *models: "ModelArgument", **options: Any) -> "Report":
+        return passing("audit", models, options)
+
+    def capacity(self, *models: "ModelArgument", **options: Any) -> "Report":
+        return passing("capacity", models, options)
+
+    def compare(self, first: "ModelArgument", second: "ModelArgument", **options: Any) -> "Report":
+        return passing("compare", (first, second), options)
+
+
+def passing(
+    function: str, models: tuple["ModelArgument", ...], options: dict[str, Any]
+) -> "Report":
+    from stress import api
+    from stress.report.summary import plain_verdict
+
+    report: Report = getattr(api, function)(*models, **options)
+    if report.verdict != "pass":
+        pytest.fail(plain_verdict(report), pytrace=False)
+    return report
 
 
 @pytest.fixture

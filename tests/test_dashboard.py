@@ -114,7 +114,7 @@ def test_keys_lead_from_the_verdict_to_the_failure(size, models):
         assert sorted(run.told[2:-2]) == [(row, True) for row in range(models)]
         assert run.told[-2:] == [signal.SIGINT] * 2
 
-    drive(Dashboard(run, lambda: False), size, script)
+    drive(Dashboard(run.snapshot, run), size, script)
 
 
 def test_each_requirement_shows_its_state_while_the_run_goes_on():
@@ -125,7 +125,7 @@ def test_each_requirement_shows_its_state_while_the_run_goes_on():
     async def script(pilot):
         assert "camera p99<5ms NOT MET so far (7 ms)" in await screen(pilot)
 
-    drive(Dashboard(run, lambda: False), (80, 24), script)
+    drive(Dashboard(run.snapshot, run), (80, 24), script)
 
 
 def test_sorting_brings_failures_to_the_top_and_survives_resizing(monkeypatch):
@@ -140,7 +140,7 @@ def test_sorting_brings_failures_to_the_top_and_survives_resizing(monkeypatch):
             shown = await screen(pilot)
             assert size[0] < 80 or ("by failures" in shown and "▶[bold" in shown)
 
-    drive(Dashboard(Recording(64), lambda: False), (80, 24), script)
+    drive(Dashboard(Recording(64).snapshot), (80, 24), script)
 
 
 def test_a_pause_counts_neither_as_time_nor_as_a_hang(tmp_path):
@@ -166,7 +166,7 @@ def test_a_pause_counts_neither_as_time_nor_as_a_hang(tmp_path):
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(run.run)
         try:
-            drive(Dashboard(run, lambda: False), (80, 24), script)
+            drive(Dashboard(run.snapshot, run), (80, 24), script)
             report = result.result(30)
         finally:
             run.stop(signal.SIGINT)

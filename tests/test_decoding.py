@@ -62,7 +62,7 @@ def test_a_prompt_sets_the_work_and_a_missed_limit_fails(cli):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"prompt_tokens": 1000, "new_tokens": 25}, "context of 1,024"),
+        ({"prompt_tokens": 1000, "new_tokens": 26}, "context of 1,024"),
         ({"prompt": "the " * 2000}, "2,000 tokens"),
         ({"prompt_tokens": 8, "dim": "sequence_length=9"}, "Drop --prompt-tokens"),
         ({"feedback": False, "new_tokens": 3}, "Drop --new-tokens"),
@@ -223,3 +223,28 @@ def test_a_folder_with_several_precisions_says_which_it_took(cli, tmp_path):
     cli(folder, "--precision", "q5").refused("q5", "q4")
     (folder / "config.json").write_text(json.dumps({"model_type": "x", "vocab_size": "many"}))
     cli(folder).refused("chat", "config")
+
+
+@pytest.mark.parametrize("factor", [1, 0.5, 0])
+def test_a_damaged_cache_is_not_taken_for_the_noise_of_quantization(tmp_path, factor):
+    from onnxruntime.quantization import quantize_dynamic
+
+    path = sample_decoder(tmp_path) / "model.onnx"
+    quantize_dynamic(path, path, op_types_to_quantize=["MatMul"])
+    model = onnx.load(path)
+    past = model.graph.input[-1].name
+    for node in model.graph.node:
+        node.input[:] = ["damaged" if name == past else name for name in node.input]
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factor), "factor"))
+    model.graph.node.insert(0, onnx.helper.make_node("Mul", [past, "factor"], ["damaged"]))
+    onnx.save(model, path)
+    report = modelstress.run(path.parent, count=8, new_tokens=8, out=tmp_path / "run")
+    wrong = [finding.message for finding in report.findings if finding.severity == "fail"]
+    assert ["token 2 " in message for message in wrong] == [True] * (factor != 1)
+
+
+def test_a_longer_recording_is_refused_and_unchecked_episodes_may_end_anywhere(cli, tmp_path):
+    model = [SAMPLES / "decoder", "--intra-threads", 1, "--no-audit"]
+    cli(*model, "-c", 1000, "-p", 0, "--save-samples", "kept").passed()
+    verify = ["--input", "kept", "--reference", "kept", "--new-tokens", 5]
+    cli(*model, "-c", 5, *verify).refused("--new-tokens 32")

@@ -104,7 +104,7 @@ def test_a_missed_reference_states_the_tolerance_that_would_pass(cli, tmp_path):
         ("x.npz", b"PK\x03\x04", "not a readable"),
         ("x.pb", b"\xff\xff\xff", "not a readable"),
         ("x.npy.bak", b"\x93NUMPY" + bytes(10), "End its name in .npy"),
-        ("x.csv", b"1,2,3,4,5,6,7,8\n", "not a tensor file"),
+        ("x.csv", b"1,2,3,4,5,6,7,8\n", "not a format that can be read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

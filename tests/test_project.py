@@ -26,8 +26,8 @@ MAY_IMPORT = {
     "engine": {"tensors", "graph", "samples", "runtime", "workload", "storage", "audit"},
     "verdict": set(),
     "report": {"verdict", "runtime"},
-    "supervisor": {"tensors", "report", "samples", "runtime", "verdict", "storage"},
-    "cluster": {"tensors", "verdict", "supervisor", "storage"},
+    "supervisor": {"planning", "tensors", "report", "samples", "runtime", "verdict", "storage"},
+    "cluster": {"planning", "tensors", "verdict", "supervisor", "storage"},
     "tui": {"report"},
 }
 OWNERS = {"onnxruntime": {"runtime"}, "distributed": {"cluster"}, "textual": {"tui"}}

@@ -114,3 +114,11 @@ def test_a_state_follows_the_batch_of_a_file_and_chunks_may_overlap(cli, tmp_pat
     saved = np.load(tmp_path / "saved/m/inputs/0000.npz")
     assert (saved["state"].shape, saved["x"].shape) == ((2, 1, 4), (2, 1, 576))
     assert saved["x"][1, 0, 0] == 448 / 1024
+
+
+def test_a_stream_is_not_cut_under_its_reference_and_an_overflow_is_named(tmp_path):
+    model, kept = stream(tmp_path / "m.onnx", update="Exp(sum)"), tmp_path / "kept"
+    report = modelstress.run(model, count=1, save_samples=kept, audit=False, out=tmp_path / "a")
+    assert any("no finite value at step" in finding.message for finding in report.findings)
+    with pytest.raises(modelstress.InputError, match="Drop --steps"):
+        modelstress.run(model, count=1, input=kept, reference=kept, steps=4, out=tmp_path / "b")

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from rich.text import Text
@@ -12,9 +12,9 @@ from textual.containers import VerticalScroll
 from textual.widgets import Footer, Static
 
 from stress.report.terminal import text
-from stress.schema.report import Finding, Run
+from stress.schema.report import Finding, Run, Snapshot
 from stress.schema.units import counted
-from tui import pages, views
+from tui import graphs, pages, views
 from tui.widgets import Lines, Rows
 
 Page = Literal["overview", "model", "finding", "help"]
@@ -41,28 +41,34 @@ class Dashboard(App[None]):
     BINDINGS = [  # noqa: RUF012
         Binding("enter", "open", "open", key_display="⏎"),
         Binding("escape", "close", "back", key_display="esc"),
-        Binding("tab", "switch", "list", priority=True),
+        Binding("tab", "switch", "findings", priority=True),
         Binding("s", "sort", "sort"),
-        Binding("w", "window", "span"),
+        Binding("w", "window", "whole run"),
         Binding("p,space", "pause", "pause"),
-        Binding("a,P", "pause_all", "all"),
+        Binding("a,P", "pause_all", show=False),
         Binding("question_mark", "help", "help"),
         Binding("q", "stop", "quit", priority=True),
         Binding("ctrl+c,ctrl+q", "stop", show=False, priority=True),
     ]
 
-    def __init__(self, run: Run, is_over: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        take_snapshot: Callable[[], Snapshot],
+        run: Run | None = None,
+        is_over: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """With no `run` to pass keys on to, it only watches."""
         super().__init__(ansi_color=True)
         self.theme = "ansi-dark"  # the terminal's own colours, light or dark
         self.stress, self.is_over = run, is_over
-        self.snapshot = run.snapshot()
+        self.take_snapshot, self.snapshot = take_snapshot, take_snapshot()
         self.page: Page = "overview"
         self.order = list(range(len(self.snapshot.report.models)))
         self.sorts = list(views.SORTS)
         self.paused: set[int] = set()
-        self.whole_run = self.stopping = False
+        self.whole_run, self.stopping = self.snapshot.activity in views.ENDED, False
         self.looks = 0
-        self.opened: Finding | None = None
+        self.opened: tuple[Finding, int] | None = None  # with its place among those like it
         self.banner = Lines(
             lambda w, h: views.banner(self.snapshot, w, h > 2, self.stopping), "banner"
         )
@@ -87,11 +93,10 @@ class Dashboard(App[None]):
         if self.is_over():
             self.exit()
         elif not self.is_headless and not os.isatty(1) and not self.stopping:
-            self.stopping = True  # the terminal went away, and no signal said so
-            self.stress.stop(getattr(signal, "SIGHUP", signal.SIGINT))
+            self.stop_run(getattr(signal, "SIGHUP", signal.SIGINT))  # the terminal is gone
         self.looks += 1
         if self.looks % LOOKS_PER_DRAW == 0 or self.snapshot.activity != "running":
-            self.snapshot = self.stress.snapshot()
+            self.snapshot = self.take_snapshot()
             self.draw()
 
     @property
@@ -109,7 +114,10 @@ class Dashboard(App[None]):
         model, span = report.models[selected], "whole run" if self.whole_run else "last minute"
         name = views.shortened(model.label, 30).rstrip()
         inputs = counted(model.distinct_inputs, "different input")
-        self.charts.border_title = text(f"{name}, {model.state}, {inputs}: {span}")
+        is_alone = self.page == "model" or len(self.charted(self.charts.size.height)) == 1
+        self.charts.border_title = text(
+            f"{name}, {model.state}, {inputs}: {span}" if is_alone else span
+        )
         self.charts.redraw()
         if self.page != "overview":
             self.draw_page()
@@ -154,19 +162,20 @@ class Dashboard(App[None]):
         )
 
     def draw_charts(self, width: int, height: int) -> list[Text]:
-        return views.model_charts(self.snapshot, self.selected, self.whole_run, (width, height))
+        rows = [self.selected] if self.page == "model" else self.charted(height)
+        return graphs.charts(self.snapshot, rows, self.whole_run, (width, height))
+
+    def charted(self, height: int) -> list[int]:
+        """As many models as there is room for, among them the selected one."""
+        count = max(1, min(len(self.order), height // graphs.MODEL_HEIGHT))
+        first = min(self.models.cursor // count * count, len(self.order) - count)
+        return self.order[first : first + count]
 
     def draw_page(self) -> None:
         report = self.snapshot.report
         if self.page == "finding" and (opened := self.opened):
-            # Its count and its cause change while it is open.
-            same = (
-                f
-                for f in report.findings
-                if (f.kind, f.model, f.host, f.time_s)
-                == (opened.kind, opened.model, opened.host, opened.time_s)
-            )
-            finding = next(same, opened)
+            # Its count, its cause and its time change while it is open.
+            finding = next(iter(alike(opened[0], report.findings)[opened[1] :]), opened[0])
             self.scroller.border_title = views.finding_title(finding)
             self.details.update(pages.finding_page(report, finding))
         elif self.page == "model":
@@ -185,13 +194,16 @@ class Dashboard(App[None]):
         self.refresh_bindings()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action.startswith("pause"):
+            return bool(self.stress)
         if action in ("open", "switch", "sort"):
             return self.page == "overview"
         return action != "close" or self.page != "overview"
 
     def action_open(self) -> None:
         if self.findings.has_focus and self.findings.count:
-            self.opened = self.snapshot.report.findings[self.findings.cursor]
+            *before, finding = self.snapshot.report.findings[: self.findings.cursor + 1]
+            self.opened = finding, len(alike(finding, before))
         self.go("finding" if self.findings.has_focus and self.findings.count else "model")
 
     def action_close(self) -> None:
@@ -220,12 +232,24 @@ class Dashboard(App[None]):
 
     def set_paused(self, rows: set[int], paused: bool) -> None:
         self.paused = self.paused | rows if paused else self.paused - rows
-        for row in rows:
+        for row in rows if self.stress else ():
+            assert self.stress
             self.stress.pause(row, paused)
         self.looks = -1
         self.set_timer(0.05, self.look)  # by then the workers have answered
 
     def action_stop(self) -> None:
-        self.stopping = True
-        self.stress.stop(signal.SIGINT)
+        self.stop_run(signal.SIGINT)
         self.banner.redraw()
+
+    def stop_run(self, signal_number: int) -> None:
+        self.stopping = True
+        if self.stress:
+            self.stress.stop(signal_number)
+        else:
+            self.exit()
+
+
+def alike(finding: Finding, findings: Sequence[Finding]) -> list[Finding]:
+    key = finding.kind, finding.severity, finding.model, finding.host
+    return [f for f in findings if (f.kind, f.severity, f.model, f.host) == key]

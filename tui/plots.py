@@ -96,7 +96,10 @@ def axis_labels(labels: Sequence[tuple[int, str]], columns: int) -> str:
 
 
 def distribution(histogram: Histogram | None, size: tuple[int, int]) -> list[Text]:
-    title, rows = Text.assemble(("calls by latency", "bold"), (" log scales", "dim")), size[1] - 3
+    title, rows = (
+        Text.assemble(("calls by latency", "bold"), (" (both axes logarithmic)", "dim")),
+        size[1] - 3,
+    )
     if not histogram or not histogram.count or rows < 1:
         return [title]
     margin = len(f"{histogram.count:,}")

@@ -15,10 +15,19 @@ from stress.schema.units import counted, figure, show_bytes, show_clock, show_ms
 from tui import plots
 
 MINUTE_S = 60
-STATE_STYLES = {"running": "green", "done": "", "paused": "yellow", "waiting": "dim"}
-STATE_STYLES |= dict.fromkeys(("loading", "baseline", "triage"), "blue")
+ENDED = ("finished", "killed")
+VERDICT_COLOURS = {"FAIL": "red", "ERROR": "red", "STARTING": "blue"}
+VERDICT_COLOURS |= dict.fromkeys(("PASS", "PASSING", "NO ERRORS (UNCHECKED)"), "green")
+STATE_STYLES = {
+    "running": "green",
+    "done": "",
+    "paused": "yellow",
+    "waiting": "dim",
+    "stopped": "yellow",
+}
+STATE_STYLES |= dict.fromkeys(("loading", "baseline", "audit", "triage"), "blue")
 HEADINGS = ("inferences", "per s", "p50", "p99", "max", "errors", "mismatches")
-SHORT_HEADINGS = ("infer.", "per s", "p50", "p99", "max", "err", "mism")
+SHORT_HEADINGS = ("calls", "per s", "p50", "p99", "max", "errors", "wrong")
 SORTS: dict[str, Callable[[ModelReport], object]] = {
     "plan": lambda model: 0,
     "failures": lambda m: (m.state not in ("hung", "crashed", "lost"), -m.errors - m.mismatches),
@@ -30,17 +39,17 @@ SORTS: dict[str, Callable[[ModelReport], object]] = {
 
 def banner(snapshot: Snapshot, width: int, tall: bool, stopping: bool) -> list[Text]:
     report, word = snapshot.report, words.verdict_so_far(snapshot)
+    if snapshot.activity == "killed" and report.verdict != "fail":
+        word = "KILLED"
     warnings = sum(finding.severity == "warn" for finding in report.findings)
-    colour = {"FAIL": "red", "ERROR": "red", "STARTING": "blue", "AT RISK": "yellow"}.get(
-        word, "green"
-    )
-    detail = [report.reason] if report.verdict == "fail" else []
+    colour = VERDICT_COLOURS.get(word, "yellow")
+    detail = [report.reason] if report.verdict == "fail" or snapshot.activity in ENDED else []
     if warnings and not detail:
         colour, detail = "yellow", [counted(warnings, "warning")]
     inputs = sum(model.distinct_inputs for model in report.combined or report.models)
-    if inputs and report.verdict != "fail":
+    if inputs and report.reason not in detail:
         detail.append(f"{counted(inputs, 'different input')} checked")
-    if snapshot.activity != "running":
+    if snapshot.activity not in ("running", *ENDED):
         detail.append(snapshot.activity)
     if stopping:
         detail = ["stopping; q again ends it at once", *detail]
@@ -64,7 +73,7 @@ def key_figures(report: Report) -> list[Text]:
 
 
 def status(snapshot: Snapshot, width: int) -> Text:
-    sensors = Text("  ".join(readings(snapshot.usage)))
+    sensors = Text("  ".join(readings(snapshot.usage, snapshot.report.environment.cpus)))
     line = Text(f" {show_clock(snapshot.report.seconds)} ", "bold")
     if snapshot.progress is None:
         line.append("until you stop it", "not bold dim")
@@ -79,10 +88,17 @@ def status(snapshot: Snapshot, width: int) -> Text:
     return Text.assemble(line, " " * max(2, width - len(line) - len(sensors) - 1), sensors)
 
 
-def readings(usage: Usage | None) -> list[str]:
+def readings(usage: Usage | None, cpus: int) -> list[str]:
     if usage is None:
         return ["CPU N/A", "memory N/A"]
-    shown = [f"CPU {usage.cpu_percent:.0f}%", f"memory {show_bytes(usage.memory_bytes)}"]
+    # Both are shares of all the CPUs that the run may use.
+    ours, machine = (
+        min(100, n / cpus) for n in (usage.cpu_percent, usage.cpu_percent + usage.other_cpu_percent)
+    )
+    shown = [
+        f"CPU {ours:.0f}% (machine {machine:.0f}%)",
+        f"memory {show_bytes(usage.memory_bytes)}",
+    ]
     shown += [f"{usage.temperature_c:.0f}°C"] if usage.temperature_c else []
     gpu = [show_bytes(usage.gpu_memory_bytes)] if usage.gpu_memory_bytes else []
     gpu += [f"{usage.gpu_temperature_c:.0f}°C"] if usage.gpu_temperature_c else []
@@ -103,7 +119,7 @@ class ModelTable:
 
     def __init__(self, models: Sequence[ModelReport], width: int) -> None:
         self.roomy = width >= 120
-        self.widths = (14, 9, 8, 8, 8, 7, 11) if self.roomy else (6, 5, 7, 7, 7, 5, 5)
+        self.widths = (14, 9, 8, 8, 8, 7, 11) if self.roomy else (6, 5, 7, 7, 7, 6, 5)
         spare = width - sum(self.widths) - len(self.widths) - 12
         longest = max(cell_len(model.label) for model in models)
         self.name = max(6, min(longest, spare - (16 if self.roomy else 6)))
@@ -154,37 +170,6 @@ def shortened(name: str, width: int) -> str:
 
 def finding_row(finding: Finding) -> Text:
     return Text.assemble((f" {show_clock(finding.time_s)} ", "dim"), finding_line(finding))
-
-
-def model_charts(
-    snapshot: Snapshot, row: int, whole_run: bool, size: tuple[int, int]
-) -> list[Text]:
-    """Throughput and latency over time, and the distribution if there is room."""
-    model, now = snapshot.report.models[row], snapshot.report.seconds
-    start = 0.0 if whole_run else max(0.0, now - MINUTE_S)
-    points = [p for p in (model.series if whole_run else snapshot.recent[row]) if p.t >= start]
-    span, failures = (start, max(now, 10.0)), [point.t for point in points if point.failures]
-    stacked = size[0] < 150 and size[1] >= 12
-    width = size[0] // (3 if size[0] >= 150 else 2)
-    box = (width - 1, size[1] * 3 // 5 if stacked else size[1])
-    rate = [("blue", [(point.t, point.throughput_per_s) for point in points])]
-    latency = [
-        ("magenta", [(point.t, point.p99_ms) for point in points]),
-        ("blue", [(point.t, point.p50_ms) for point in points]),
-    ]
-    marks = ("  ▲ failures", "red") if failures else ""
-    titles = (
-        Text.assemble(("inferences per second", "bold"), marks),
-        Text.assemble(("latency", "bold"), ("  p50", "blue"), ("  p99", "magenta")),
-    )
-    blocks = [
-        plots.line_chart(titles[0], rate, failures, span, figure, box),
-        plots.line_chart(titles[1], latency, failures, span, show_ms, box),
-    ]
-    if size[0] >= 150:
-        blocks.append(plots.distribution(model.histogram, box))
-    below = plots.distribution(model.histogram, (size[0] - 1, size[1] - box[1])) if stacked else []
-    return plots.side_by_side(blocks, width) + below
 
 
 def finding_title(finding: Finding) -> Text:

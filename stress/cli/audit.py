@@ -1,22 +1,19 @@
 """`modelstress audit`: the deep audit, of models or of a saved failure, with no soak."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from stress.api import Job, fetch_runtimes
-from stress.cli.console import show
 from stress.cli.execute import announce, execute
-from stress.cli.headless import print_progress
+from stress.cli.output import conclude, progress_bar
 from stress.cli.parser import Parser, checked
 from stress.planning.audits import AUDIT_OPTIONS, BUDGET_S, audit_plan
 from stress.planning.build import build_plan
 from stress.planning.replay import find_bundle, replay_plan
-from stress.report.summary import audit_progress, summary
 from stress.schema.report import Bundle
-from stress.schema.units import parse_seconds, printable
+from stress.schema.units import parse_seconds
 from stress.storage.folder import RunFolder
 from stress.storage.formats import read_stored
 
@@ -33,9 +30,9 @@ def main(arguments: Sequence[str]) -> int:
     how = {"type": checked(parse_seconds), "default": BUDGET_S, "metavar": "TIME"}
     parser.add_argument("-d", "--duration", help=help, **how)  # type: ignore[arg-type]
     parser.add_argument("--model", metavar="FILE", help="the model, if a bundle has no copy")
-    parser.add_argument("--no-tui", action="store_true", help="progress lines, and no bar")
     parser.add_options(AUDIT_OPTIONS)
     parser.add_out()
+    parser.add_printing("progress lines, and no bar")
     args = parser.read(arguments)
     paths = [*args.paths, *args.models]
     if len(paths) == 1 and is_bundle(Path(paths[0])):
@@ -48,29 +45,10 @@ def main(arguments: Sequence[str]) -> int:
     plan = audit_plan(plan, args.duration)
     fetch_runtimes(plan, announce)
     job = Job(plan, RunFolder(args.out), on_log=announce if plan.verbose else None)
-    report = execute(job, show_bar if sys.stderr.isatty() and not args.no_tui else print_progress)
-    show(*summary(report))
-    return report.exit_code
+    return conclude(execute(job, progress_bar(args)), args)
 
 
 def is_bundle(path: Path) -> bool:
     return path.name == "failure.json" or any(
         (path / name).exists() for name in ("failure.json", "failures")
     )
-
-
-def show_bar(job: Job) -> None:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
-    columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-    words = TextColumn("{task.description}", markup=False)
-    with Progress(*columns, words, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("starting", total=1)
-        while not job.is_over(0.2):
-            snapshot = job.run.snapshot()
-            bar.update(
-                task,
-                completed=snapshot.progress or 0,
-                description=printable(audit_progress(snapshot)),
-            )

@@ -8,7 +8,7 @@ LOOK_S = 1.0
 FINDINGS_SHOWN = 100
 
 
-def print_progress(job: Job) -> None:
+def print_progress(job: Job, to_stderr: bool = False) -> None:
     """A line every five seconds at first, then every minute, and each new finding at once."""
     shown: set[object] = set()
     next_line = 2.0
@@ -24,7 +24,10 @@ def print_progress(job: Job) -> None:
             key = finding.kind, finding.severity, finding.model, finding.host, detail
             if key not in shown and len(shown) < FINDINGS_SHOWN and not report.complete:
                 shown.add(key)
-                show(text(time.strftime("%Y-%m-%dT%H:%M:%S%z ")) + finding_line(finding))
+                show(
+                    text(time.strftime("%Y-%m-%dT%H:%M:%S%z ")) + finding_line(finding),
+                    error=to_stderr,
+                )
         if report.seconds >= next_line - LOOK_S / 2 and not report.complete:
-            show(progress_line(snapshot))
+            show(progress_line(snapshot), error=to_stderr)
             next_line = report.seconds + (5 if report.seconds < 55 or report.plan.verbose else 60)

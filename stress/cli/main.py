@@ -14,10 +14,14 @@ from stress.schema.errors import InputError, own_fault
 from stress.schema.units import printable
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from stress.api import Job
+    from stress.schema.report import Snapshot
 
 # Each command's module has a `main`. They are imported on demand, so that a run starts quickly.
-COMMANDS = {name: name for name in ("audit", "inspect", "replay", "compare", "interference")}
+COMMANDS = {name: name for name in ("audit", "capacity", "compare", "show", "inspect", "replay")}
+COMMANDS |= {"interference": "interference"}
 COMMANDS |= {"perf": "compat.perf", "mldev": "compat.mldev"}
 
 
@@ -39,7 +43,8 @@ def dispatch(arguments: list[str]) -> int:
     command, rest = "".join(arguments[:1]), arguments[1:]
     if command in COMMANDS:
         run_command = importlib.import_module(f"stress.cli.{COMMANDS[command]}").main
-        return int(run_command(rest, dashboard) if command == "replay" else run_command(rest))
+        viewer = {"replay": dashboard, "show": watching_dashboard}.get(command)
+        return int(run_command(rest, viewer) if viewer else run_command(rest))
     if command.isalpha() and not os.path.exists(command):
         for meant in get_close_matches(command, ("demo", *COMMANDS), n=1):
             if meant != command:
@@ -54,5 +59,11 @@ def dashboard(job: "Job") -> None:
     from tui.app import Dashboard
 
     gc.freeze()  # a collection that walks all of Textual's modules would hold up a key
-    Dashboard(job.run, job.is_over).run()
+    Dashboard(job.run.snapshot, job.run, job.is_over).run()
     print_progress(job)  # if the dashboard broke, the run goes on without it
+
+
+def watching_dashboard(snapshot: "Callable[[], Snapshot]") -> None:
+    from tui.app import Dashboard
+
+    Dashboard(snapshot).run()

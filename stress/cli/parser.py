@@ -45,6 +45,12 @@ class Parser(argparse.ArgumentParser):
         help = "the run folder (default: a new one in modelstress-runs)"
         self.group("output").add_argument("--out", metavar="DIR", help=help)
 
+    def add_printing(self, without_tui: str) -> None:
+        output = self.group("output")
+        output.add_argument("--no-tui", action="store_true", help=without_tui)
+        output.add_argument("-q", "--quiet", action="store_true", help="print only the verdict")
+        output.add_argument("--json", action="store_true", help="print the report, and only that")
+
     def add_models(self) -> None:
         self.add_argument("paths", nargs="*", help=argparse.SUPPRESS)
         help = "the models, as a flag"

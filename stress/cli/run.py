@@ -10,7 +10,7 @@ import sample_models
 from stress import __version__
 from stress.api import Job, fetch_runtimes
 from stress.cli.execute import Viewer, announce, execute
-from stress.cli.headless import print_progress
+from stress.cli.output import conclude, progress_lines
 from stress.cli.parser import Parser, checked
 from stress.planning.build import REFERENCE_TOLERANCES, build_plan
 from stress.schema.errors import InputError
@@ -33,9 +33,11 @@ examples:
 commands (each has its own --help):
   demo           run the sample models; takes the options below
   audit          hold every node to independent results, on hard inputs too
+  capacity       find how many streams this machine holds
+  compare        two models on the same inputs, or what changed between runs
+  show           look at a run that is going, finished or killed
   inspect        show a model, and the samples that a run would use
   replay         run a saved failure again
-  compare        show what changed between two runs
   interference   measure how much the models slow each other
   perf, mldev    take odp_ml_perf's and dpdk-test-mldev's command lines
 
@@ -101,7 +103,7 @@ def add_output_options(parser: Parser) -> None:
     parser.set_defaults(cluster=None, tls_ca_file=None, tls_cert=None, tls_key=None)
     parser.add_out()
     output = parser.group("output")
-    output.add_argument("--no-tui", action="store_true", help="progress lines, and no dashboard")
+    parser.add_printing("progress lines, and no dashboard")
     help = "serve Prometheus metrics (default host 127.0.0.1)"
     output.add_argument("--metrics", metavar="[HOST:]PORT", type=checked(endpoint), help=help)
 
@@ -112,7 +114,8 @@ def endpoint(text: str) -> tuple[str, int]:
 
 
 def is_live(args: argparse.Namespace) -> bool:
-    return not args.no_tui and os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
+    is_declined = args.no_tui or args.quiet or args.json
+    return not is_declined and os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
 
 
 def run_plan(plan: Plan, args: argparse.Namespace, dashboard: Viewer) -> int:
@@ -133,10 +136,4 @@ def run_plan(plan: Plan, args: argparse.Namespace, dashboard: Viewer) -> int:
     else:
         fetch_runtimes(plan, announce)
     job = Job(plan, RunFolder(args.out), cluster, announce if plan.verbose and not live else None)
-    report = execute(job, dashboard if live else print_progress)
-
-    from stress.cli.console import show
-    from stress.report.summary import summary
-
-    show(*summary(report))
-    return report.exit_code
+    return conclude(execute(job, dashboard if live else progress_lines(args)), args)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from stress.planning.saved import with_saved_samples
 from stress.schema.errors import accessing
-from stress.schema.facts import SampleInfo, Wiring, varies
 from stress.schema.plan import ModelPlan, Plan, TensorFile
 from stress.schema.report import ModelReport
 
@@ -51,7 +51,7 @@ def pack_payload(
             assert seen.info and seen.samples
             library = model.provider_library
             shipped = replace(
-                with_saved_samples(model, seen.samples, seen.info.wiring),
+                with_saved_samples(model, seen.samples, seen.info.wiring, "samples"),
                 saved_blueprint=blueprint,
                 path=ship(model.path, seen.info.external_data),
                 tokenizer=model.tokenizer and ship(model.tokenizer),
@@ -62,32 +62,6 @@ def pack_payload(
             )
             models.append(shipped)
     return replace(plan, models=tuple(models))
-
-
-def with_saved_samples(model: ModelPlan, samples: SampleInfo, wiring: Wiring | None) -> ModelPlan:
-    saved = (TensorFile("samples"),)
-    asks_its_cpu = model.cpu_reference and bool(wiring)  # whose steps depend on the host's outputs
-    return replace(
-        model,
-        inputs=saved,
-        references=saved if samples.references and not asks_its_cpu else (),
-        twin=False,
-        shapes={},
-        dims={},
-        dim_ranges={},
-        ranges={},
-        constants={},
-        batch=None,
-        samples=None,
-        cpu_reference=asks_its_cpu,
-        prompts=(),
-        prompt_tokens=None,
-        steps=None,  # a saved stream has its own length
-        new_tokens=wiring.steps - wiring.has_encoder if wiring and wiring.decodes else None,
-        feedback=wiring.pairs if wiring and not model.decoders else bool(wiring),
-        saved_tolerance=model.default_tolerance,
-        saved_inputs=any(map(varies, (fill for recipe in samples.recipes for fill in recipe))),
-    )
 
 
 def localized(plan: Plan, root: Path) -> Plan:

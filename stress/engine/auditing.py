@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from stress.audit.auditor import Auditor
 from stress.audit.findings import Case
+from stress.audit.layers import rank_layers
 from stress.audit.schedule import deep_audit, quick_audit
 from stress.audit.subject import Subject
 from stress.engine.audit_cases import Cases
@@ -34,6 +35,7 @@ from stress.workload.episodes import Workload
 from stress.workload.failures import FailureLog
 
 QUICK_S, LEAST_QUICK_S = 1.0, 0.1  # for all models together, and for each
+LAYERS_S, LAYER_SAMPLES = 2.0, 8
 DEEP_EPISODES = 4  # whose caches a deep audit looks at
 WRITTEN_PER_S = 300 * MB  # to trace a model, its weights are saved and read again
 
@@ -69,15 +71,18 @@ class ModelAudit:
         with self.calling(), self.status.compiling():
             yield
 
-    def auditor(self, part: int) -> Auditor | None:
+    def auditor(self, part: int, path: str | None = None) -> Auditor | None:
         """None for an .ort file, whose graph has been optimized already."""
-        subject = self.subject._replace(model=self.subject.model.part(part))
-        path, content = Path(subject.model.path), None if part else self.workload.content
-        if not (model := None if content else read_if_large(path)):
-            if is_ort_format(data := content or read_model_file(path)):
+        own, content = (
+            self.subject.model.part(part),
+            None if part or path else self.workload.content,
+        )
+        subject, file = self.subject._replace(model=own), Path(path or own.path)
+        if not (model := None if content else read_if_large(file)):
+            if is_ort_format(data := content or read_model_file(file)):
                 return None
             model = onnx.ModelProto.FromString(data)
-        root = Scope(model, model.graph, path.parent)
+        root = Scope(model, model.graph, file.parent)
         root.content = content
         auditor = Auditor(subject, root, self.log.new_bundle, partial(self.send, part))
         auditor.has_random_outputs = bool(self.workload.random_outputs)
@@ -97,6 +102,7 @@ class ModelAudit:
                 self.audit_cache(session)
                 for part in self.parts:
                     self.audit(part, load_s / len(self.parts))
+                self.compare_layers()
         except Exception as error:
             self.done = AuditInfo(skipped=own_fault(error))
         self.tell(self.done)
@@ -133,6 +139,20 @@ class ModelAudit:
                 self.tell(added(before, auditor.coverage.info()))
         finally:
             self.done = added(before, auditor.coverage.info())
+
+    def compare_layers(self) -> None:
+        if not (path := self.subject.model.compared_with) or self.workload.content:
+            return
+        first, second, deadline = (
+            self.auditor(0, path),
+            self.auditor(0),
+            time.monotonic() + LAYERS_S,
+        )
+        if first and second:
+            cases = enumerate(self.cases.ordinary(0, False)[:LAYER_SAMPLES])
+            samples = (case.inputs for n, case in cases if not n or time.monotonic() < deadline)
+            sides = ((each.plain, each.model.scope) for each in (first, second))
+            self.done = replace(self.done, layers=rank_layers(next(sides), next(sides), samples))
 
     def quick_budget_s(self) -> float:
         """Copies of one file share their time."""

@@ -1,6 +1,6 @@
 """Hold a decoder's steps to one pass over the whole text, which has no use for the cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -31,6 +31,20 @@ class Unjudged(Exception):
     pass
 
 
+def along(name: str, axis: int, outputs: Values) -> Array:
+    return np.moveaxis(np.asarray(outputs[name]), axis, 0)
+
+
+def same_end(one: Array, other: Array) -> tuple[Array, Array]:
+    """The positions that both have, where a sliding window has dropped the earliest."""
+    count = min(len(one), len(other))
+    return one[len(one) - count :], other[len(other) - count :]
+
+
+def errors_of(expected: Array, actual: Array) -> Array:
+    return np.array(list(map(relative_error, *same_end(expected, actual))))
+
+
 class CacheAudit:
     def __init__(self, workload: Workload, decoder: Decoder, subject: Subject) -> None:
         self.workload, self.decoder, self.subject = workload, decoder, subject
@@ -56,6 +70,10 @@ class CacheAudit:
     ) -> tuple[int, Difference] | None:
         """The step at which the two part, and how."""
         decoder, sample = self.decoder, episode.sample
+        if len(outputs) <= decoder.first + 1:
+            raise Unjudged("with one new token, no step reads it")
+        if changed := self.first_change(sample, outputs):
+            return changed
         tokens, first = decoder.tokens(outputs)[:, :-1], episode.steps[decoder.first]
         inputs = decoder.in_one_pass(sample, tokens, first.inputs)
         try:
@@ -63,46 +81,56 @@ class CacheAudit:
                 whole = session.part(first.part).run(copy_of(inputs))
         except Exception:
             raise Unjudged("the model does not take the whole text at once") from None
-        found = []
-        for name, expected, actual in self.by_position(whole, decoder.record(outputs), sample):
-            steps = np.arange(-len(expected), 0) + len(outputs)  # both end at the last step
-            of_prompt = steps <= decoder.first
-            row = self.first_wrong(expected, actual, of_prompt)
+        found, stepwise = [], decoder.record(outputs)
+        for name, rows in self.by_position(sample).items():
+            count = min(len(rows(whole)), len(rows(stepwise)))
+            if self.is_padded(sample):  # what stands at a padded position means nothing
+                count = min(count, decoder.wiring.steps)
+            expected, actual = rows(whole)[-count:], rows(stepwise)[-count:]
+            steps = np.arange(-count, 0) + len(outputs)  # both end at the last step
+            # From the prompt's own step, which no fault of the cache can have reached.
+            noise = errors_of(expected[steps <= decoder.first], rows(outputs[decoder.first]))
+            row = self.first_wrong(expected, actual, noise.max(initial=0))
             if row is not None and (wrong := difference(name, expected[row], actual[row], None)):
                 found.append((max(decoder.first, int(steps[row])), wrong))
         return min(found, key=lambda pair: pair[0], default=None)
 
-    def by_position(
-        self, whole: Values, stepwise: Values, sample: Values
-    ) -> Iterator[tuple[str, Array, Array]]:
-        """Each output of both, with the positions that both have along its first axis."""
+    def first_change(self, sample: Values, outputs: list[Values]) -> tuple[int, Difference] | None:
+        """However coarse a model is, later steps must hand on the prompt's part of the cache."""
+        first = self.decoder.first
+        caches = self.by_position(sample)
+        del caches[self.decoder.roles.logits]
+
+        def change_at(number: int) -> tuple[int, Difference] | None:
+            for name, rows in caches.items():
+                old, new = same_end(rows(outputs[first]), rows(outputs[number])[: first - number])
+                row = self.first_wrong(old, new, 0)
+                if row is not None and (wrong := difference(name, old[row], new[row], None)):
+                    return number, wrong
+            return None
+
+        later = range(first + 1, len(outputs))
+        return change_at(later[-1]) and next(filter(None, map(change_at, later)))
+
+    def is_padded(self, sample: Values) -> bool:
+        mask = sample.get(self.decoder.roles.mask, 1)
+        return not self.decoder.first and not np.all(np.asarray(mask))
+
+    def by_position(self, sample: Values) -> dict[str, Callable[[Values], Array]]:
+        """For each output that has positions, what puts them along its first axis."""
         decoder, roles = self.decoder, self.decoder.roles
         specs = {spec.name: spec for spec, role in roles.inputs[-1] if role == "cache"}
-        pairs = [(roles.logits, 1, decoder.logits(whole), decoder.logits(stepwise))]
-        is_padded = not decoder.first and not np.all(np.asarray(sample.get(roles.mask, 1)))
-        for output, into in decoder.wiring.pairs.items() if not is_padded else ():
+        found = {roles.logits: lambda outputs: np.moveaxis(decoder.logits(outputs), 1, 0)}
+        for output, into in decoder.wiring.pairs.items() if not self.is_padded(sample) else ():
             if into in specs and "encoder" not in into and (axis := growing_axis(specs[into])):
-                pairs.append(
-                    (output, axis, np.asarray(whole[output]), np.asarray(stepwise[output]))
-                )
-        for name, axis, expected, actual in pairs:
-            count = min(expected.shape[axis], actual.shape[axis])
-            if is_padded:  # what stands at a padded position means nothing
-                count = min(count, decoder.wiring.steps)
-            yield (
-                name,
-                np.moveaxis(expected, axis, 0)[-count:],
-                np.moveaxis(actual, axis, 0)[-count:],
-            )
+                found[output] = partial(along, output, axis)
+        return found
 
-    def first_wrong(self, expected: Array, actual: Array, of_prompt: Array) -> int | None:
-        rows = zip(expected, actual, strict=True)
+    def first_wrong(self, expected: Array, actual: Array, noise: float) -> int | None:
         if self.format == "single":
-            return next(
-                (n for n, row in enumerate(rows) if not is_close(row[0], row[1], SINGLE)), None
-            )
-        errors = np.array([relative_error(wanted, got) for wanted, got in rows])
-        own = errors[of_prompt].max(initial=0) if self.format == "quantized" else 0
+            rows = enumerate(zip(expected, actual, strict=True))
+            return next((n for n, row in rows if not is_close(row[0], row[1], SINGLE)), None)
+        errors, own = errors_of(expected, actual), noise if self.format == "quantized" else 0
         if (bound := max(LEAST_ERROR[self.format], MARGIN * own)) > NO_BOUND:
             raise Unjudged("its quantization moves the results too far")
         for row in np.flatnonzero(errors > bound).tolist():

@@ -18,11 +18,16 @@ ModelArgument = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def plan_from_arguments(
-    models: Sequence[ModelArgument], options: Mapping[str, Any], scratch: Path
+    models: Sequence[ModelArgument],
+    options: Mapping[str, Any],
+    scratch: Path,
+    compares: bool = False,
 ) -> Plan:
     """Arrays among the arguments are saved in `scratch`, which must outlast the run."""
     given = [model_from(model, scratch / str(number)) for number, model in enumerate(models)]
-    return build_plan(given, flags_from(options, scratch / "all"), open_ended=False)
+    return build_plan(
+        given, flags_from(options, scratch / "all"), open_ended=False, compares=compares
+    )
 
 
 def model_from(model: object, scratch: Path) -> str | Listed:

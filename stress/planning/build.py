@@ -42,7 +42,9 @@ class Draft:
     flags: Settings = field(default_factory=dict)
 
 
-def build_plan(models: Sequence[str | Listed], flags: Sequence[Flag], open_ended: bool) -> Plan:
+def build_plan(
+    models: Sequence[str | Listed], flags: Sequence[Flag], open_ended: bool, compares: bool = False
+) -> Plan:
     if not models:
         raise InputError("name a model, or try `modelstress demo`. See `modelstress --help`.")
     drafts: list[Draft] = []
@@ -64,6 +66,9 @@ def build_plan(models: Sequence[str | Listed], flags: Sequence[Flag], open_ended
     checks_outputs = run.get("compare", True)
     plan = Plan(tuple(model_plan(draft, common, checks_outputs) for draft in drafts), **run)
     require_references(plan, drafts)
+    for required in (r for model in plan.models for r in model.requirements if not compares):
+        if required.is_about_agreement:
+            raise InputError(f"{required.text} is about two models. Use `modelstress compare A B`.")
     if "precision" in common and not any(draft.export for draft in drafts):
         raise InputError("--precision picks from a Hugging Face folder. Name one as the model.")
     return plan

@@ -11,9 +11,11 @@ from stress.schema.exports import ModelConfig
 from stress.schema.units import MB
 
 MAX_BYTES = 64 * MB
-CONTEXT_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions", "context_length")
+CONTEXT_KEYS: tuple[str, ...] = ("max_target_positions", "max_position_embeddings", "n_positions")
+CONTEXT_KEYS += ("context_length", "max_seq_len")
 HEAD_KEYS = ("num_key_value_heads", "num_attention_heads", "n_head", "num_heads")
 CONVNEXT_STRETCHES_FROM = 384
+LEVIT_SHARE = 224 / 256  # which its config does not say
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -38,7 +40,9 @@ def read_config(folder: Path) -> ModelConfig:
     try:
         model = model or genai.get("model", {})
         inner = model.get("text_config") or model.get("decoder") or {}
-        fields = model_fields(model | inner, generation)
+        outer = model.get("vision_config") or model.get("encoder") or {}
+        picture = {key: outer[key] for key in ("image_size", "num_channels") if key in outer}
+        fields = model_fields(picture | model | inner, generation)
         fields |= {"picture": picture_fields(preprocessor), "sound": sound_fields(preprocessor)}
         return msgspec.convert(fields, ModelConfig, strict=False)
     except (
@@ -92,8 +96,13 @@ def resizing(found: dict[str, Any]) -> dict[str, Any]:
     size = found.get("size")
     edge = size.get("shortest_edge") if isinstance(size, dict) else size
     if found.get("do_center_crop") and (cropped := sides(found.get("crop_size"))):
-        share = min(cropped) / min(sides(size) or cropped)
-        return {"size": cropped, "fit": "crop", "kept_share": min(1, share)}
+        whole = min(sides(size) or cropped)
+        is_levit = "Levit" in str(found.get("image_processor_type"))
+        share = min(cropped) / int(
+            whole / (found.get("crop_pct") or (LEVIT_SHARE if is_levit else 1))
+        )
+        fit = "stretch" if isinstance(size, dict) and "height" in size else "crop"
+        return {"size": cropped, "fit": fit, "kept_share": min(1, share)}
     if found.get("crop_pct") and isinstance(edge, int) and edge < CONVNEXT_STRETCHES_FROM:
         share = edge / int(edge / found["crop_pct"])
         return {"size": sides(edge), "fit": "crop", "kept_share": share}

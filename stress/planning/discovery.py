@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from stress.planning.exports import files_of_the_model
 from stress.schema.errors import InputError, accessing
+from stress.schema.units import command_line
 
 MAX_MODELS = 1024
 MODEL_SUFFIXES = (".onnx", ".ort")
@@ -27,12 +28,19 @@ def find_models(path: Path) -> list[FoundModel]:
             if not path.is_file():
                 raise InputError(f"{path}: not a regular file. Name a model file.")
             return [FoundModel(path.stem, str(path))]
+        if is_run_folder(path) and not model_files(path):
+            command = command_line(["modelstress", "show", str(path)])
+            raise InputError(f"{path}: a run's folder, and no model. To look at it: {command}")
         found = list(itertools.islice(models_under(path), MAX_MODELS + 1))
     if not found:
         raise InputError(f"{path}: no .onnx or .ort file or test case in this folder. Name one.")
     if odd := next((model.path for model in found if not model.path.isprintable()), None):
         raise InputError(f"{odd}: its name is not printable text. Rename it.")
     return found
+
+
+def is_run_folder(path: Path) -> bool:
+    return any((path / name).is_file() for name in ("intervals.jsonl", "report.json"))
 
 
 def models_under(folder: Path, taken: Collection[Path] = ()) -> Iterator[FoundModel]:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
-from stress.schema.plan import EVERY_TENSOR, Requirement, Scaling, Shape, TensorFile
+from stress.schema.plan import AGREEMENTS, EVERY_TENSOR, Requirement, Scaling, Shape, TensorFile
 from stress.schema.report import Kind
 from stress.schema.units import (
     LARGEST,
@@ -24,6 +24,7 @@ from stress.schema.units import (
 
 LATENCIES = ("min", "mean", "p50", "p90", "p99", "p999", "max")
 SPELLINGS = {"p99.9": "p999", "median": "p50", "avg": "mean", "tokens_per_s": "tokens"}
+SPELLINGS |= {"top-1": "top1", "top-5": "top5"}
 TOKEN_TIMES = ("ttft", "itl")  # with one of the latencies after it, or else the median
 RATES = ("throughput", "tokens")
 MAX_SHAPES = 64
@@ -144,8 +145,8 @@ def metric_named(name: str) -> str:
         figure = SPELLINGS.get(of_tokens[2], of_tokens[2] or "p50")
         if figure in LATENCIES:
             return f"{of_tokens[1]}_{figure}"
-    if (metric := SPELLINGS.get(name, name)) not in (*LATENCIES, *RATES, "memory"):
-        known = ", ".join((*LATENCIES, *RATES, "memory", *TOKEN_TIMES, "ttft_p99"))
+    if (metric := SPELLINGS.get(name, name)) not in (*LATENCIES, *RATES, *AGREEMENTS, "memory"):
+        known = ", ".join((*LATENCIES, *RATES, "memory", *TOKEN_TIMES, "ttft_p99", *AGREEMENTS))
         raise ValueError(f"there is no metric {metric!r}. Choose from {known}")
     return metric
 
@@ -155,13 +156,16 @@ def requirement(text: str) -> dict[str, list[Requirement]]:
     if not match:
         raise ValueError("expected a form such as 'p99<50ms', in quotes because of the shell")
     metric, relation, amount = metric_named(match[1].lower()), match[2], match[3]
-    if (relation[0] == ">") != (metric in RATES):
+    if (relation[0] == ">") != (metric in (*RATES, *AGREEMENTS)):
         meant = relation.translate(str.maketrans("<>", "><"))
         raise ValueError(f"that asks for a bad result. Did you mean '{match[1]}{meant}{amount}'?")
     example = "/s" if metric in RATES else "MB" if metric == "memory" else "ms"
-    if re.fullmatch(NUMBER, amount.lower()) and not match[1].endswith("per_s"):
+    if metric in AGREEMENTS:
+        if (limit := percent(amount) / (100 if "%" in amount else 1)) > 1:
+            raise ValueError(f"{amount} is over 1. For a percentage, write {amount.rstrip('%')}%")
+    elif re.fullmatch(NUMBER, amount.lower()) and not match[1].endswith("per_s"):
         raise ValueError(f"{amount} needs a unit, as in {amount}{example}")
-    if metric in RATES:
+    elif metric in RATES:
         limit = parse_number(amount.removesuffix("/s"))
     else:
         limit = parse_bytes(amount) if metric == "memory" else 1000 * parse_seconds(amount)

@@ -1,5 +1,6 @@
 """report.html: one page with no script and nothing to fetch."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import jinja2
 import msgspec
 
-from stress.report import audit_figures, charts, words
+from stress.report import answers, audit_figures, charts, words
 from stress.schema.histogram import Histogram
 from stress.schema.report import ModelReport, Report
 from stress.schema.units import MB, figure, printable, show_clock, show_ms
@@ -32,8 +33,11 @@ def over_time(
     show: Callable[[float], str],
     end: float,
     failures: Sequence[float] = (),
+    x_ticks: Sequence[tuple[float, str]] = (),
 ) -> Chart:
     ticks = charts.round_ticks(max(value for line in lines.values() for _, value in line), 4)
+
+    times = [(t, charts.short_time(t)) for t in charts.time_ticks(0, end, 6)]
 
     def x(t: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * min(1, t / end), 1)
@@ -43,7 +47,7 @@ def over_time(
 
     return Chart(
         title,
-        [(x(t), charts.short_time(t)) for t in charts.time_ticks(0, end, 6)],
+        [(x(t), label) for t, label in x_ticks or times],
         [(y(tick), show(tick) if tick else "0") for tick in ticks],
         {name: [(x(t), y(value)) for t, value in line] for name, line in lines.items()},
         [x(t) for t in failures],
@@ -109,6 +113,30 @@ def model_charts(report: Report, model: ModelReport) -> list[Chart]:
     return found + ([spread(model.histogram)] if model.histogram and model.histogram.count else [])
 
 
+def load_charts(report: Report) -> list[Chart]:
+    """Far beyond the limit, a latency is drawn at the top."""
+    if not (capacity := report.capacity):
+        return []
+    loads = sorted(capacity.loads, key=lambda load: load.streams)
+    ticks = [tick for tick in charts.round_ticks(loads[-1].streams) if tick == int(tick)]
+    failed, found = [load.streams for load in loads if not load.held], []
+    for name in loads[0].p99_ms:
+        held = [load.p99_ms[name] for load in loads if load.held]
+        limit = answers.latency_limit(report, name)
+        top = 2 * max(limit or 0, *held) if held else math.inf
+        lines: dict[str, list[tuple[float, float]]] = {
+            figure_name: [
+                (e.streams, min(top, getattr(e, f"{figure_name}_ms")[name])) for e in loads
+            ]
+            for figure_name in ("p50", "p99")
+        }
+        end = max(ticks[-1], loads[-1].streams)
+        lines |= {"limit": [(0, limit), (end, limit)]} if limit else {}
+        labels = [(tick, figure(tick)) for tick in ticks]
+        found.append(over_time(f"{name}: latency by streams", lines, show_ms, end, failed, labels))
+    return found
+
+
 def usage_charts(report: Report) -> list[Chart]:
     found = []
     for field, title, scale in (
@@ -142,6 +170,8 @@ def to_html(report: Report) -> bytes:
         show_clock=show_clock,
         sections=[(m, model_charts(report, m)) for m in (*report.combined, *charted)],
         usage=usage_charts(report),
+        tables=list(answers.tables(report)),
+        load_charts=load_charts(report),
         plan=msgspec.json.format(msgspec.json.encode(report.plan)).decode(),
         box={"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM},
     )

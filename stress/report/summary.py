@@ -7,11 +7,12 @@ from msgspec.structs import replace
 from rich.console import RenderableType
 from rich.text import Text
 
-from stress.report import words
+from stress.report import answers, words
 from stress.report.episodes import token_speed
 from stress.report.terminal import STYLES, labelled, table, text
 from stress.schema.report import Finding, ModelReport, Report, RequirementResult, Snapshot
 from stress.schema.units import counted, figure, show_bytes, show_clock, show_ms
+from stress.verdict.outcome import STILL_GOING
 
 MOST_ROWS = 64
 MOST_FINDINGS = 30
@@ -31,7 +32,15 @@ def summary(report: Report) -> Iterator[RenderableType]:
             yield labelled(words.details(report, model), indent=2)
     if not report.plan.audit_s:
         yield from figures_and_limits(report)
+    for found in answers.tables(report):
+        yield from titled(found)
     yield from verdict(replace(report, notes=tuple(n for n in report.notes if n[0] != "*")))
+
+
+def titled(found: answers.Table) -> Iterator[RenderableType]:
+    yield text(f"\n{found.title}", "bold")
+    yield table(found.columns, found.rows, found.left)
+    yield from (f"{label}: {line}" for label, line in found.lines)
 
 
 def figures_and_limits(report: Report) -> Iterator[RenderableType]:
@@ -61,8 +70,13 @@ def verdict(report: Report) -> Iterator[RenderableType]:
         yield text(f"note: {note}", "dim")
     if report.folder:
         yield f"reports: {report.folder}"
-    word = text(report.verdict.upper(), f"bold {STYLES[report.verdict]}")
-    yield Text.assemble(word, ": ", text(report.reason))
+    yield verdict_line(report)
+
+
+def verdict_line(report: Report) -> Text:
+    name = "RUNNING" if report.reason.startswith(STILL_GOING) else report.verdict.upper()
+    word = text(name, f"bold {STYLES[report.verdict]}")
+    return Text.assemble(word, ": ", text(report.reason))
 
 
 def without_advice(report: Report) -> Report:
@@ -125,17 +139,26 @@ def finding_lines(report: Report, finding: Finding) -> Iterator[RenderableType]:
         yield line.plain if label == "replay" else line
 
 
-def audit_progress(snapshot: Snapshot) -> str:
+def activity(snapshot: Snapshot) -> str:
+    """Beside a progress bar."""
+    if not snapshot.report.plan.audit_s:
+        return snapshot.activity
     inputs = sum(model.audit.inputs for model in snapshot.report.models if model.audit)
     found = counted(len(snapshot.report.findings), "finding")
     return f"{snapshot.activity}: {counted(inputs, 'input')}, {found}"
+
+
+def step_line(snapshot: Snapshot) -> str:
+    return (
+        f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {snapshot.progress or 0:.0%} {activity(snapshot)}"
+    )
 
 
 def progress_line(snapshot: Snapshot) -> str:
     report = snapshot.report
     parts = [f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {show_clock(report.seconds)}"]
     if report.plan.audit_s:
-        return f"{parts[0]} {snapshot.progress:.0%} {audit_progress(snapshot)}"
+        return step_line(snapshot)
     parts[0] += f" {words.verdict_so_far(snapshot)}"
     if snapshot.progress is not None:
         parts[0] += f" {snapshot.progress:.0%}"

@@ -27,6 +27,7 @@ SAMPLE_BUDGET_S = 3.0
 SAMPLES, FEWER_SAMPLES = 5, 3
 # Not the run's own tolerance, which must not change the samples that it is applied to.
 CLEARLY = Tolerance(atol=1e-4, rtol=1e-2)
+MANY_SAMPLES, MANY_SAMPLES_BYTES = 200, 128 * MB
 LARGE_MODEL = 32 * MB
 COPIES = 4  # of each sample's inputs and outputs, while it is prepared and repeated
 
@@ -70,8 +71,11 @@ class Chooser:
         wanted = SAMPLES if size < MB else FEWER_SAMPLES
         if self.model.workers > 1:  # so that each worker can have samples of its own
             wanted = max(wanted, min(FEWER_SAMPLES * self.model.workers, 64 * MB // (size + 1)))
+        if self.model.many_samples:
+            wanted = max(wanted, min(MANY_SAMPLES, MANY_SAMPLES_BYTES // (size + 1)))
         affordable = max(2, int(self.budget_s / (self.slowest_s + 1e-9)))
-        wanted = wanted if wanted <= affordable else min(affordable, FEWER_SAMPLES)
+        if wanted > affordable:
+            wanted = affordable if self.model.many_samples else min(affordable, FEWER_SAMPLES)
         count = self.model.samples or (
             self.episodes_wanted() if self.source.info.wiring else wanted
         )
@@ -86,7 +90,8 @@ class Chooser:
 
     def episodes_wanted(self) -> int:
         """Each is many calls, which a large model needs seconds for."""
-        return 2 if self.source.info.size > LARGE_MODEL else FEWER_SAMPLES
+        count = 2 if self.source.info.size > LARGE_MODEL else FEWER_SAMPLES
+        return count * count if self.model.many_samples else count
 
     def from_files(self) -> list[Sample]:
         guess, samples = self.search(self.source.specs_around(0), 0)

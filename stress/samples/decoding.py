@@ -7,6 +7,7 @@ import numpy as np
 
 from stress.samples.roles import Role, Roles
 from stress.samples.streams import by_shape
+from stress.schema.errors import InputError
 from stress.schema.facts import TensorSpec, Wiring
 from stress.tensors.types import Array, Values, numpy_dtype
 
@@ -136,6 +137,14 @@ class Decoder:
     def expected(self, record: Values, outputs: Sequence[Values]) -> list[Values]:
         """Share a record out among the steps that gave these outputs."""
         name, start = self.roles.logits, 0
+        if np.ndim(np.asarray(record.get(name))) == 3:
+            steps = outputs[self.first :] if self.roles.has_cache else outputs[-1:]
+            extra = self.logits(record).shape[1] - sum(self.logits(s).shape[1] for s in steps)
+            if extra > 0:
+                raise InputError(
+                    f"its reference has {extra:,} more tokens than the episode. Give --new-tokens "
+                    f"{len(outputs) - self.first + extra}, and the prompts that it was made with."
+                )
         if name not in record or not self.roles.has_cache:
             return by_shape(record, outputs)
         shared = by_shape({n: v for n, v in record.items() if n != name}, outputs)

@@ -18,6 +18,7 @@ from stress.samples.wiring import Signature, asked_pairs, clear_pairs, is_spoken
 from stress.schema.errors import InputError
 from stress.schema.facts import TensorSpec, Wiring
 from stress.schema.plan import ModelPlan
+from stress.schema.units import counted
 from stress.tensors.files import list_files, read_inputs
 
 PROMPT_TOKENS = NEW_TOKENS = 32
@@ -124,12 +125,13 @@ def make_decoder(
     model, wiring = source.model, source.info.wiring
     assert wiring
     prompt = len(roles.start_ids) if wiring.has_encoder else longest_prompt(source, roles, hints)
-    room = context - prompt if context else None
+    room = context - prompt + 1 if context else None  # the last token is not fed back
     wanted = model.new_tokens or model.steps
     if room is not None and room < (wanted or 1):
+        advice = f"Give --new-tokens {room} or fewer" if room > 0 else "Shorten the prompt"
         raise InputError(
-            f"a prompt of {prompt:,} tokens and {wanted or 1:,} new ones do not fit its context of "
-            f"{context:,}. Lower --prompt-tokens or --new-tokens."
+            f"its context of {context:,} does not fit {counted(wanted or 1, 'new token')} after "
+            f"the {prompt:,} that its decoder starts from. {advice}."
         )
     steps = (wanted or min(NEW_TOKENS, room or NEW_TOKENS)) + wiring.has_encoder
     return Decoder(replace(wiring, steps=steps), roles)

@@ -78,6 +78,7 @@ class Converter:
     def picture_config(self) -> PictureConfig:
         keys = ("fit", "scale", "mean", "std", "channels")
         flags = {key: value for key in keys if (value := getattr(self.model, f"image_{key}"))}
+        flags |= {"kept_share": 1.0} if self.model.image_fit == "stretch" else {}
         return replace(self.model.config.picture or PictureConfig(), **flags)
 
     def sound(self, path: Path, named: TensorSpec | None) -> Tensors:

@@ -31,7 +31,8 @@ class SampleSource:
         self.files = 0  # samples as they were read, before any became the steps of a stream
         self.given = self._read_inputs() if model.inputs and self.specs else self._read_prompts()
         if self.given and len(self.variants) > 1:
-            raise InputError("input files bring their own shapes. Drop the list of shapes.")
+            given = "input files" if model.inputs else "prompts"
+            raise InputError(f"{given} bring their own shapes. Drop the list or range of shapes.")
 
     def _read_prompts(self) -> list[Values]:
         specs = {spec.name: spec for spec in self.variants[0]}
@@ -52,7 +53,14 @@ class SampleSource:
                     samples[-1][name] = copied(self._conformed(content, specs[name]))
         self.files = len(samples)
         if self.streamed:
-            samples = in_episodes(joined(samples, self.streamed), self.streamed, self.model.steps)
+            streams = joined(samples, self.streamed)
+            are_whole = len(streams) == self.files
+            samples = in_episodes(streams, self.streamed, self.model.steps)
+            if self.model.references and are_whole and len(samples) > self.files:
+                raise InputError(
+                    "--steps cuts its streams into parts that each begin with an empty state, "
+                    "and their references are of whole streams. Drop --steps."
+                )
         if self.model.references:  # they were made without the optional inputs that are left out
             absent = dict.fromkeys(
                 n for n, spec in specs.items() if "optional" in spec.containers[:1]

@@ -16,6 +16,14 @@ MINIMAL_MODEL, MINIMAL_INPUTS, RIGHT_ANSWER = (
 )
 
 
+class LayerError(Struct, frozen=True):
+    """What one layer adds, against another model whose tensors it is given."""
+
+    node: str
+    op_type: str
+    error: float  # relative, in the L2 norm
+
+
 class AuditInfo(Struct, frozen=True):
     """Node counts leave constants out, and count a function's body once for each call."""
 
@@ -29,6 +37,7 @@ class AuditInfo(Struct, frozen=True):
     errors: tuple[float, ...] = ()  # the worst relative error in each equal stretch of the graph
     skipped: str = ""  # why there was no audit
     cache: str = ""  # for a decoder: what came of holding its steps to one pass over the text
+    layers: tuple[LayerError, ...] = ()  # in a comparison of two models: the worst
 
 
 class NodeSketch(Struct, frozen=True):

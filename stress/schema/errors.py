@@ -33,7 +33,7 @@ def missing_package(option: str, package: str) -> InputError:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest valid word, or lists the valid ones."""
-    valid = list(choices)
+    valid = [choice for choice in choices if choice != word]
     if nearest := difflib.get_close_matches(word.lower(), valid, n=1):
         return f"Did you mean {nearest[0]!r}?"
     listed = ", ".join(valid[:12]) + (", ..." if len(valid) > 12 else "")

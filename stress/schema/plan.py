@@ -16,6 +16,8 @@ Shape = tuple[int, ...]
 Action = Literal["choose", "load", "start", "audit", "run", "explain", "stop", "unload"]
 EVERY_TENSOR = "*"
 MAX_WORKERS = 4096
+AGREEMENTS = ("cosine", "top1", "top5")
+FEWEST_CALLS_FOR = {"p50": 2, "p90": 10, "p99": 100, "p999": 1000}
 MAX_STEPS = 100_000
 # Given for all models, these need fit only one.
 FLAGS_FOR_SOME = {"steps": "--steps", "prompts": "--prompt"}
@@ -46,12 +48,16 @@ class TensorFile(Struct, frozen=True):
 
 
 class Requirement(Struct, frozen=True):
-    """`limit` is in milliseconds, calls or tokens per second, or bytes, as the metric is."""
+    """`limit` is in milliseconds, calls or tokens per second, bytes or a share of 1."""
 
     text: str
     metric: str
     relation: Literal["<", "<=", ">", ">="]
     limit: float
+
+    @property
+    def is_about_agreement(self) -> bool:
+        return self.metric in AGREEMENTS
 
     @property
     def is_about_tokens(self) -> bool:
@@ -111,6 +117,9 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
     # references had by default, and whether the inputs were generated and may lack references.
     saved_tolerance: Tolerance | None = None
     saved_inputs: bool = False
+    # For a comparison: the first model chooses many samples, and the second is held to its layers.
+    many_samples: bool = False
+    compared_with: str | None = None
     saved_blueprint: bytes = b""  # for a host, which has no recipes to make new inputs from
 
     runtime: str | None = None  # an absolute path or a requirement; None is our own environment

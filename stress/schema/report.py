@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stress.schema.answers import Agreement, Capacity
 from stress.schema.audits import AuditInfo
 from stress.schema.facts import Device, Failure, ModelInfo, SampleInfo, SessionInfo
 from stress.schema.histogram import Histogram, Latency
@@ -279,6 +280,8 @@ class Report(Struct, frozen=True):
     legs: tuple[dict[str, float], ...] = ()  # with a script: the throughputs in each run stage
     hosts: tuple[HostReport, ...] = ()  # on a cluster
     combined: tuple[ModelReport, ...] = ()  # on a cluster: each model over all hosts
+    capacity: Capacity | None = None
+    agreement: tuple[Agreement, ...] = ()  # of the second model's outputs with the first's
 
 
 class Snapshot(Struct, frozen=True):

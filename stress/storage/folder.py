@@ -14,9 +14,17 @@ from stress.schema.errors import InputError, accessing
 from stress.schema.report import Report, Snapshot
 from stress.schema.series import average
 from stress.schema.units import MB, timestamp
+from stress.storage.liveness import LIVE, mark_live
 
 RUNS = Path("modelstress-runs")
-OWN_FILES = ("report.json", "report.html", "junit.xml", "intervals.jsonl", "failures", "baselines")
+OWN_FILES: tuple[str, ...] = (
+    "report.json",
+    "report.html",
+    "junit.xml",
+    "summary.md",
+    "intervals.jsonl",
+)
+OWN_FILES += ("failures", "baselines")
 CHECKPOINT_S = 5.0
 EVERY_SECOND_FOR_S = 3600
 MOST_ROWS = 64  # in a line; a larger cluster gets one for each model over all hosts
@@ -40,6 +48,7 @@ class RunFolder:
         self.reserve = self.path / ".reserve"
         with suppress(OSError):
             self.reserve.write_bytes(os.urandom(RESERVE))
+        mark_live(self.path)
         self.problem: str | None = None
         self.log_bytes = 0
         self.last_line_s = self.last_checkpoint_s = -CHECKPOINT_S
@@ -106,8 +115,21 @@ class RunFolder:
 
     def finish(self, report: Report, exporters: dict[str, Callable[[Report], bytes]]) -> Report:
         """Write the final reports. Returns the report as it stands after that."""
-        self.intervals.close()
         self.attempt(lambda: self.reserve.unlink(missing_ok=True))
+        try:
+            return self.write_reports(report, exporters)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self.intervals.close()
+        for file in (self.reserve, self.path / LIVE):
+            with suppress(OSError):
+                file.unlink()
+
+    def write_reports(
+        self, report: Report, exporters: dict[str, Callable[[Report], bytes]]
+    ) -> Report:
         if self.problem:
             report = noted(report, f"Parts of {self.path} could not be written: {self.problem}.")
         if all(self.write(name, export(report)) for name, export in exporters.items()):

@@ -7,27 +7,19 @@ from stress.schema.messages import Interval
 from stress.schema.plan import ModelPlan, Plan
 from stress.schema.report import ModelReport
 from stress.supervisor.generation import later_tokens
-from stress.verdict.drift import TAIL_CALLS, Drift
+from stress.verdict.drift import TAIL_CALLS, Drift, calls_per_window
 
-UNEVEN_CALLS = 32
-EPISODES_PER_WINDOW = 2  # a step takes longer as its cache grows, which is no slowdown
 WITH_PROMPTS = 3
 
 
 def drifts_for(plan: Plan, wanted: ModelPlan, model: ModelReport) -> list[Drift]:
     """For the body of its calls, for their tail in longer windows, and for a decoder's prompts."""
-    session, samples = model.session, model.samples
-    has_pool, calls = not session or session.intra_threads != 1, 1
-    if session and session.uneven and samples:
-        calls = max(UNEVEN_CALLS, 2 * samples.count)  # or a window might hold only the cheap ones
-    if model.info and (wiring := model.info.wiring) and (wiring.decodes or calls > 1):
-        has_sizes = samples and len({f.shape for r in samples.recipes for f in r[:1]}) > 1
-        episodes = max(UNEVEN_CALLS, calls) if has_sizes else EPISODES_PER_WINDOW
-        calls = episodes * wiring.steps
+    session, calls = model.session, calls_per_window(model)
+    has_pool = not session or session.intra_threads != 1
     drifts = [Drift(plan, wanted, has_pool, False, calls)]
     drifts.append(Drift(plan, wanted, has_pool, True, max(calls, TAIL_CALLS)))
     if session and session.decoded:
-        drifts.append(Drift(plan, wanted, has_pool, False, episodes))
+        drifts.append(Drift(plan, wanted, has_pool, False, calls // len(session.decoded.token_ids)))
     return drifts
 
 

@@ -10,6 +10,7 @@ from stress.schema.report import Environment, Finding, ModelReport, Usage
 from stress.schema.series import LowPoints
 from stress.schema.units import GB
 from stress.supervisor.drifts import calls_for_drifts, drifts_for
+from stress.verdict.drift import FEWEST_WINDOWS
 from stress.verdict.leaks import (
     FEWEST_CALLS,
     LEAK_S,
@@ -184,6 +185,6 @@ class Trends:
         history, body = self.engines[self.plan.engine_of(model)], self.drifts[model][0]
         enough = {
             "leak": history.busy_s >= LEAK_S - 0.1 and history.inference_count >= FEWEST_CALLS,
-            "slowdown": body.windows >= 5,
+            "slowdown": body.windows >= FEWEST_WINDOWS,
         }
         return {kind for kind, is_enough in enough.items() if is_enough}

@@ -51,6 +51,8 @@ def list_files(given: Sequence[TensorFile], model: str, side: Side) -> list[Entr
         with accessing(path):
             if (recorded := path / safe_file_name(model) / f"{side}s").is_dir():
                 path = recorded
+            elif recorded.parent.is_dir() and (recorded.parent / "inputs").is_dir():
+                raise InputError(f"{recorded.parent}: it has no {side}s/. Record it again.")
             elif others := [folder.parent.name for folder in path.glob("*/inputs")]:
                 raise InputError(
                     f"{path}: it has no recorded {side}s for this model. {suggest(model, others)}"
@@ -182,7 +184,8 @@ def read_entry(
         return dict(media(entry.path, named))
     if suffix not in READERS:
         if suffix in NOT_TENSORS:
-            raise InputError(f"not a tensor file. Convert it to one of .bin, {', '.join(READERS)}.")
+            formats = ", ".join((".bin", *READERS, *(sorted(MEDIA) if media else ())))
+            raise InputError(f"not a format that can be read. Convert it to one of {formats}.")
         return read_raw(entry, specs, named, in_order)
     target = named or in_order or (specs[0] if len(specs) == 1 else None)
     found = READERS[suffix](entry.path, target)

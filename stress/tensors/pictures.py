@@ -41,12 +41,12 @@ def read_picture(path: Path, channels: int) -> Image.Image:
 
 def resized(picture: Image.Image, height: int, width: int, config: PictureConfig) -> Image.Image:
     method = Image.Resampling(config.resample)
-    if config.fit == "stretch":
-        return picture.resize((width, height), method)
     if config.fit == "pad":
         return ImageOps.pad(picture, (width, height), method)
     scale = max(width / picture.width, height / picture.height) / config.kept_share
     wide, high = (int(side * scale + 1e-6) for side in picture.size)
+    if config.fit == "stretch":
+        wide, high = (round(side / config.kept_share) for side in (width, height))
     left, top = (wide - width) // 2, (high - height) // 2
     x, y = picture.width / wide, picture.height / high
     box = (

@@ -1,6 +1,7 @@
 """Read sound as one channel at a given rate, and make Whisper's spectrogram of it."""
 
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import soundfile
@@ -13,9 +14,16 @@ MOST_SAMPLES = 200_000_000  # over half an hour of stereo at 48 kHz
 KNEE_HZ, KNEE_MEL, LOG_STEP = 1000, 15, np.log(6.4) / 27
 
 
+def opened(stream: BinaryIO) -> Any:
+    try:
+        return soundfile.SoundFile(stream)
+    except soundfile.LibsndfileError as error:  # whose own text names the stream object
+        raise ValueError(error.error_string) from None
+
+
 def read_sound(path: Path, rate: int) -> tuple[Array, int]:
     """Values from -1 to 1, and the rate that the file has."""
-    with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
+    with path.open("rb") as stream, opened(stream) as file:
         if file.frames * max(file.channels, rate / file.samplerate) > MOST_SAMPLES:
             raise InputError(f"over the limit of {MOST_SAMPLES:,} samples. Cut it shorter.")
         waveform, own_rate = file.read(dtype="float32", always_2d=True).mean(1), file.samplerate

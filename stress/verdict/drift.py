@@ -12,6 +12,7 @@ from typing import NamedTuple
 from stress.schema.histogram import Histogram
 from stress.schema.messages import Interval
 from stress.schema.plan import ModelPlan, Plan
+from stress.schema.report import ModelReport
 
 WINDOW_S = 0.24
 TAIL_CALLS = 300  # in a window, for its p99 to mean something
@@ -23,7 +24,22 @@ PACED_SLACK_MS, SHARED_SLACK_MS, TAIL_SLACK_MS = 0.1, 0.01, 0.05
 # What other programs can cost even so: shared caches, and a pool's threads waiting for each other.
 CROWDED_FACTOR, CROWDED_POOL_FACTOR = 1.5, 3.0
 MOST_RIVALS = 4
+FEWEST_WINDOWS = 5  # for a run to count as judged
+UNEVEN_CALLS = 32
+EPISODES_PER_WINDOW = 2  # a step takes longer as its cache grows, which is no slowdown
 QUANTILES = {"median": 0.5, "p99": 0.99}
+
+
+def calls_per_window(model: ModelReport) -> int:
+    """Enough that a window cannot hold only the cheap calls."""
+    session, samples, wiring = model.session, model.samples, model.info and model.info.wiring
+    if not (session and samples and (session.uneven or session.decoded)):
+        return 1
+    uneven = max(UNEVEN_CALLS, 2 * samples.count)
+    if not wiring:
+        return uneven
+    has_sizes = len({fill.shape for recipe in samples.recipes for fill in recipe[:1]}) > 1
+    return (uneven if has_sizes else EPISODES_PER_WINDOW) * wiring.steps
 
 
 @dataclass

@@ -6,6 +6,7 @@ from stress.schema.facts import platform_name
 from stress.schema.plan import Plan
 from stress.schema.report import Finding, ModelReport, Usage
 from stress.schema.units import show_bytes
+from stress.verdict.drift import FEWEST_WINDOWS, calls_per_window
 from stress.verdict.leaks import FEWEST_CALLS, LEAK_S, held_by_episodes
 from stress.verdict.standing import not_judged
 
@@ -129,17 +130,24 @@ def disturbance_note(models: Sequence[ModelReport]) -> str | None:
 
 
 def too_short(models: Sequence[ModelReport]) -> str | None:
-    measured = [model for model in models if model.seconds]
-    parts = []
+    measured = [model for model in models if model.seconds and model.inferences]
+    parts, needed_s = [], LEAK_S
     for kind, what in (("leak", "slow leaks"), ("slowdown", "slowdowns")):
-        if missed := [model.name for model in measured if kind not in model.trends_judged]:
-            parts.append(
-                what + (f" in {', '.join(missed[:8])}" if len(missed) < len(measured) else "")
+        missed = [model for model in measured if kind not in model.trends_judged]
+        for model in missed:
+            calls = (
+                FEWEST_CALLS if kind == "leak" else (FEWEST_WINDOWS + 2) * calls_per_window(model)
             )
+            needed_s = max(needed_s, calls * model.seconds / model.inferences)
+        names = ", ".join(model.name for model in missed[:8])
+        parts += [what + f" in {names}" * (len(missed) < len(measured))] * bool(missed)
     if not parts:
         return None
-    needs = f"{LEAK_S:.0f} s and {FEWEST_CALLS} calls, or more if the samples differ in cost"
-    return f"The run was too short to rule out {' or '.join(parts)}. That takes {needs}."
+    # Whatever else kept it from being judged, the advice must be more than what was run.
+    needed_s = max(needed_s + 1, 1.5 * max(model.seconds for model in measured))
+    return (
+        f"The run was too short to rule out {' or '.join(parts)}. Give -d {needed_s:.0f}s or more."
+    )
 
 
 def coarse(models: Sequence[ModelReport], plan: Plan) -> str | None:
@@ -151,5 +159,5 @@ def coarse(models: Sequence[ModelReport], plan: Plan) -> str | None:
         return None
     return (
         f"{slowest.name} made too few calls to show a leak of under {show_bytes(size)} per call. "
-        "A run ten times as long shows one a tenth that size."
+        f"With -d {10 * slowest.seconds:.0f}s, one of {show_bytes(size / 10)} would show."
     )

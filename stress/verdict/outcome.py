@@ -6,13 +6,15 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stress.schema.audits import AuditInfo
 from stress.schema.plan import ModelPlan, Plan
 from stress.schema.report import SCHEMA, Environment, Finding, ModelReport, Report, Verdict
-from stress.schema.units import counted
+from stress.schema.units import counted, show_clock
 from stress.verdict.standing import as_the_user_weighs
 
+STILL_GOING = "the run is still going"
 APART = "Give each model a process of its own with --isolate."
 
 
@@ -98,6 +100,23 @@ def decide(
         return Outcome("error", 2, f"{where}{unjudged.message}. {unjudged.next_step}")
     checked = what_was_audited(models) if plan.audit_s else what_was_checked(plan, models)
     return Outcome("pass", 0, checked + what_was_let_through(findings))
+
+
+def as_killed(checkpoint: Report) -> Report:
+    """What stands of a run that wrote no last report. Its failures still do."""
+    ending = f"the run was killed, or lost its machine, after {show_clock(checkpoint.seconds)}"
+    reason = f"{checkpoint.reason}; {ending}" if checkpoint.verdict == "fail" else ending
+    ended = ("done", "gave up", "hung", "crashed", "lost")
+    models = (m if m.state in ended else replace(m, state="stopped") for m in checkpoint.models)
+    return replace(checkpoint, reason=reason, models=tuple(models))
+
+
+def as_still_going(checkpoint: Report) -> Report:
+    """For a person who looks at it, and asks for no verdict."""
+    going = f"{STILL_GOING}, after {show_clock(checkpoint.seconds)}"
+    if checkpoint.verdict == "fail":
+        return replace(checkpoint, reason=f"{checkpoint.reason}; {going}")
+    return replace(checkpoint, reason=f"{going}; nothing has failed so far", exit_code=0)
 
 
 def did_its_work(plan: Plan, model: ModelReport) -> bool:

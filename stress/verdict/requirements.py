@@ -5,13 +5,12 @@ import operator
 
 from msgspec.structs import replace
 
-from stress.schema.plan import Plan, Requirement
+from stress.schema.plan import FEWEST_CALLS_FOR, Plan, Requirement
 from stress.schema.report import Finding, ModelReport, RequirementResult
 from stress.schema.units import counted, figure, show_bytes, show_ms
 from stress.verdict.standing import not_judged, provisional
 
 RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-FEWEST_CALLS_FOR = {"p50": 2, "p90": 10, "p99": 100, "p999": 1000}
 UNSERVED_SHARE = 0.05
 SETTLING_S = 2.0  # until then, a model's fastest call says little about how fast it can be
 DISTURBED = "while other programs took much of the CPU"

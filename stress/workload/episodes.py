@@ -68,8 +68,9 @@ def without(values: Values, names: Collection[str]) -> Values:
 
 def repaired(original: Values, fed: Values) -> list[Difference]:
     found = []
-    for name in fed:
-        value = original[name]
+    for name, value in original.items():  # none, in a step that has not begun
+        if name not in fed:
+            continue
         if not same_bits(value, fed[name]) and (change := difference(name, value, fed[name], None)):
             summary = f"a call wrote into it; {change.summary}"
             found.append(replace(change, summary=summary, is_input=True, roundings=None))

@@ -9,6 +9,7 @@ from stress.schema.plan import Tolerance
 from stress.tensors.differences import differences, names_with_nan, same_bits, size_of, tensors_in
 from stress.tensors.types import Values, dtype_name, is_float
 from stress.workload.checker import Checker
+from stress.workload.episodes import Step
 
 REAL_INPUTS = "Give realistic inputs with --input or --range."
 
@@ -19,6 +20,11 @@ def weaknesses(checker: Checker, records: list[Values]) -> Iterator[tuple[str, s
         yield sameness
     if names := {name for record in records for name in names_with_nan(record)}:
         yield f"its baseline holds NaN in {', '.join(sorted(names))}", REAL_INPUTS
+    elif (
+        checker.workload.stepper
+        and (step := next((s for s in steps if is_out_of_range(checker, [s])), None)) is not None
+    ):
+        yield f"its outputs hold no finite value at {step.title}", REAL_INPUTS
     if checker.workload.dropped_references or any(
         checker.excused & step.reference.keys() for step in steps
     ):
@@ -33,6 +39,10 @@ def has_no_finite_value(checker: Checker) -> bool:
     steps = checker.workload.steps
     if not checker.model.cpu_reference and any(step.reference for step in steps):
         return False
+    return is_out_of_range(checker, steps)
+
+
+def is_out_of_range(checker: Checker, steps: list[Step]) -> bool:
     arrays = [
         a for step in steps for a in tensors_in(checker.checked_part(step.baseline)) if a.size
     ]

@@ -1,0 +1,73 @@
+"""Search for the most streams that a machine holds, by running them."""
+
+import time
+
+from msgspec.structs import replace
+
+from stress.planning.loads import load_flags, loaded
+from stress.schema.answers import Load
+from stress.schema.plan import Plan
+from stress.schema.report import Finding, Report, Snapshot
+from stress.schema.units import command_line, counted
+from stress.storage.folder import RunFolder
+from stress.storage.formats import to_json
+from stress.supervisor.in_steps import RunInSteps
+from stress.verdict import capacity
+
+BUDGET_S = 60.0
+TRY_SHARE, SEARCH_SHARE, CONFIRMING_SHARE = 0.04, 0.7, 0.25  # of the budget
+
+
+class CapacitySearch(RunInSteps):
+    def __init__(self, plan: Plan, folder: RunFolder, words: list[str]) -> None:
+        """The plan's duration is the budget, and `words` are one stream's command line."""
+        super().__init__(plan, folder)
+        self.words, self.budget_s = words, plan.duration_s or BUDGET_S
+        self.loads: list[Load] = []
+        self.began, self.activity = time.monotonic(), "starting"
+
+    def snapshot(self) -> Snapshot:
+        done = min(0.99, (time.monotonic() - self.began) / self.budget_s)
+        return replace(super().snapshot(), progress=done, activity=self.activity)
+
+    def run(self) -> Report:
+        report = self.try_load(1, TRY_SHARE, "trying")
+        streams = capacity.first_guess(report) if report.verdict == "pass" else None
+        while streams and self.may_go_on(report):
+            report = self.try_load(streams, TRY_SHARE, "trying")
+            has_time = time.monotonic() - self.began < self.budget_s * SEARCH_SHARE
+            has_bound = capacity.bounds(self.loads)[1]
+            streams = capacity.next_streams(self.loads) if has_time or not has_bound else None
+        streams, setbacks = capacity.bounds(self.loads)[0], 0
+        while streams and self.may_go_on(report):
+            report = self.try_load(streams, CONFIRMING_SHARE, "confirming")
+            if report.verdict == "pass":
+                break
+            streams, setbacks = capacity.fewer(streams, setbacks), setbacks + 1
+        if report.verdict != "pass" and not capacity.is_overloaded(report):
+            return report
+        if self.signals:
+            return capacity.cut_short(report, self.signals[0])
+        command = command_line([*self.words, *load_flags(report.plan), "-d", "1h"])
+        return capacity.with_capacity(report, streams, self.loads, command)
+
+    def may_go_on(self, report: Report) -> bool:
+        return not self.signals and (report.verdict == "pass" or capacity.is_overloaded(report))
+
+    def try_load(self, streams: int, share: float, doing: str) -> Report:
+        """Its report is as if it had run in the search's own folder."""
+        self.activity = f"{doing} {counted(streams, 'stream')}"
+        audits = not self.loads or share == CONFIRMING_SHARE
+        name = f"loads/{len(self.loads) + 1:02}-{streams}-streams"
+        folder = RunFolder(str(self.folder.path / name))
+        report = self.step(loaded(self.plan, streams, self.budget_s * share, audits), folder)
+        report = folder.finish(report, {"report.json": to_json})
+        self.loads.append(capacity.load_of(report, streams))
+        findings = tuple(with_bundle_in(name, finding) for finding in report.findings)
+        return replace(report, folder=str(self.folder.path), findings=findings)
+
+
+def with_bundle_in(folder: str, finding: Finding) -> Finding:
+    if not ((failure := finding.failure) and failure.bundle):
+        return finding
+    return replace(finding, failure=replace(failure, bundle=f"{folder}/{failure.bundle}"))

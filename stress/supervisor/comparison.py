@@ -1,0 +1,35 @@
+"""Run two models on the same inputs, in turns, and measure how far they agree."""
+
+import tempfile
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stress.planning.comparisons import ROUNDS, choosing_plan, plan_in_turns, require_same_inputs
+from stress.schema.report import Report, Snapshot
+from stress.supervisor.in_steps import RunInSteps
+from stress.verdict.agreement import with_agreement
+
+
+class Comparison(RunInSteps):
+    def snapshot(self) -> Snapshot:
+        seen = super().snapshot()
+        return replace(seen, progress=len(seen.report.legs) / ROUNDS / len(self.plan.models))
+
+    def run(self) -> Report:
+        from stress.storage.agreement import measure_agreement  # it needs numpy
+
+        with tempfile.TemporaryDirectory(prefix="modelstress-") as scratch:
+            chosen = self.step(choosing_plan(self.plan, Path(scratch)), None)
+            if chosen.verdict != "pass":
+                return replace(chosen, folder=str(self.folder.path))
+            require_same_inputs(chosen)
+            report = self.step(plan_in_turns(self.plan, chosen, Path(scratch)), self.folder)
+        # Both read their samples from files, and only the first step knows how those were made.
+        first, second = report.models
+        report = replace(report, models=(replace(first, samples=chosen.models[0].samples), second))
+        if report.verdict not in ("pass", "fail") or not (first.session and second.session):
+            return report
+        required = (r for model in self.plan.models for r in model.requirements)
+        wanted = list(dict.fromkeys(r for r in required if r.is_about_agreement))
+        return with_agreement(report, *measure_agreement(self.folder.path, first, second), wanted)

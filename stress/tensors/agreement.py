@@ -1,0 +1,90 @@
+"""Measure how far one output of two models agrees, sample by sample."""
+
+import re
+
+import numpy as np
+
+from stress.schema.answers import Agreement
+from stress.tensors.types import Array, widened
+
+ERRORS_KEPT = 20_000  # of each sample, for the percentiles
+LARGEST = float(np.finfo(np.float32).max)  # in the place of NaN or infinity on one side
+SCORES, FEATURES = "logit|prob|score|class|softmax|pred", "embed|hidden|feature|pool|state|box"
+
+
+class AgreementMeter:
+    def __init__(self, output: str) -> None:
+        self.output = output
+        self.cosines: list[float] = []
+        self.errors: list[Array] = []
+        self.largest_error = 0.0
+        self.samples = self.other_shapes = self.choices = self.top1 = 0
+        self.top5: int | None = None
+
+    def add(self, first: Array, second: Array) -> None:
+        self.samples += 1
+        are_labels = first.dtype.kind in "OUb" or (first.dtype.kind in "iu" and first.itemsize > 2)
+        if first.shape != second.shape:
+            self.other_shapes += 1
+            self.cosines += [] if are_labels else [0.0]
+            axis = class_axis(self.output, first.shape)
+            self.choices += (
+                max(1, first.size)
+                if are_labels
+                else axis is not None and first.size // first.shape[axis]
+            )
+        elif are_labels:
+            self.choices += first.size
+            self.top1 += int(np.count_nonzero(first == second))
+        elif first.size:
+            self.add_numbers(widened(first).astype(np.float64), widened(second).astype(np.float64))
+
+    def add_numbers(self, first: Array, second: Array) -> None:
+        if (axis := class_axis(self.output, first.shape)) is not None:
+            self.add_choices(np.moveaxis(first, axis, -1), np.moveaxis(second, axis, -1))
+        # A mask's infinity that both have would hide all the rest.
+        is_shared = ~np.isfinite(first) & ((first == second) | (np.isnan(first) & np.isnan(second)))
+        one, other = first[~is_shared], second[~is_shared]
+        with np.errstate(all="ignore"):
+            errors = np.nan_to_num(np.abs(one - other), nan=LARGEST, posinf=LARGEST)
+            cosine = one @ other / np.linalg.norm(one) / np.linalg.norm(other)
+        is_equal = not errors.any()
+        self.cosines.append(1.0 if is_equal else min(1.0, float(np.nan_to_num(cosine))))
+        self.largest_error = max(self.largest_error, float(errors.max(initial=0)))
+        picks = np.random.default_rng(0).integers(max(1, errors.size), size=ERRORS_KEPT)
+        self.errors.append(errors[picks] if errors.size > ERRORS_KEPT else errors)
+
+    def add_choices(self, first: Array, second: Array) -> None:
+        best = first.argmax(-1)[..., None]
+        self.choices += best.size
+        self.top1 += int(np.count_nonzero(best[..., 0] == second.argmax(-1)))
+        if first.shape[-1] > 5:  # ties count against it, or a constant output would always agree
+            rivals = np.count_nonzero(~(second < np.take_along_axis(second, best, -1)), -1)
+            is_among = (rivals <= 5) | (best[..., 0] == second.argmax(-1))
+            self.top5 = (self.top5 or 0) + int(np.count_nonzero(is_among))
+
+    def result(self) -> Agreement:
+        errors = np.concatenate([np.zeros(0), *self.errors])
+        p50, p99 = np.percentile(errors, [50, 99]).tolist() if errors.size else (None, None)
+        return Agreement(
+            self.output,
+            self.samples,
+            float(np.mean(self.cosines)) if self.cosines else None,
+            min(self.cosines, default=None),
+            self.top1 / self.choices if self.choices else None,
+            None if self.top5 is None else self.top5 / self.choices,
+            self.choices,
+            p50,
+            p99,
+            self.largest_error if errors.size else None,
+            self.other_shapes,
+        )
+
+
+def class_axis(name: str, shape: tuple[int, ...]) -> int | None:
+    """The axis along which an output scores classes, if it seems to."""
+    is_named = re.search(SCORES, name.lower())
+    if is_named and len(shape) >= 4 and shape[1] > 1:  # a class for each pixel
+        return 1
+    is_row = len(shape) <= 2 and not re.search(FEATURES, name.lower())
+    return -1 if shape and shape[-1] > 1 and (is_named or is_row) else None

@@ -4,6 +4,7 @@ import json
 
 import modelstress
 import numpy as np
+import onnx
 import pytest
 from builders import doubler
 from conftest import SAMPLES, needs_runtime
@@ -245,6 +246,7 @@ def test_a_damaged_cache_is_not_taken_for_the_noise_of_quantization(tmp_path, fa
 
 def test_a_longer_recording_is_refused_and_unchecked_episodes_may_end_anywhere(cli, tmp_path):
     model = [SAMPLES / "decoder", "--intra-threads", 1, "--no-audit"]
-    cli(*model, "-c", 1000, "-p", 0, "--save-samples", "kept").passed()
+    cli(*model, "-c", 1000, "-p", 0).passed()
+    cli(*model, "-c", 1, "--save-samples", "kept").passed()
     verify = ["--input", "kept", "--reference", "kept", "--new-tokens", 5]
     cli(*model, "-c", 5, *verify).refused("--new-tokens 32")

@@ -73,15 +73,25 @@ def test_a_picture_takes_the_inputs_layout_size_and_type(tmp_path):
     assert (padded[0, 0, 0, 0], padded[0, 0, 4, 0]) == (-1, 1)
 
 
-def test_a_preprocessor_config_crops_the_middle_and_normalizes(tmp_path):
-    config = {"size": {"shortest_edge": 8}, "crop_pct": 0.5, "resample": 0}
+@pytest.mark.parametrize(
+    ("config", "columns"),
+    [
+        ({"size": {"shortest_edge": 8}, "crop_pct": 0.5}, slice(12, 20)),
+        (
+            {"size": {"height": 16, "width": 16}, "do_center_crop": 1, "crop_size": 8},
+            slice(9, 24, 2),
+        ),
+    ],
+)
+def test_a_preprocessor_config_crops_the_middle_and_normalizes(tmp_path, config, columns):
+    config = config | {"resample": 0}
     config |= {"image_mean": [0.5] * 3, "image_std": [0.25] * 3}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
     values = np.random.default_rng(0).integers(256, size=(16, 32, 3), dtype=np.uint8)
     Image.fromarray(values).save(path := tmp_path / "p.png")
     found = converted(path, "float32", ("b", "channels", "h", "w"), config=read_config(tmp_path))
     np.testing.assert_allclose(
-        found[0].transpose(1, 2, 0), values[4:12, 12:20] / 63.75 - 2, atol=1e-5
+        found[0].transpose(1, 2, 0), values[4:12, columns] / 63.75 - 2, atol=1e-5
     )
 
 

@@ -15,7 +15,7 @@ from stress.supervisor.in_steps import RunInSteps
 from stress.verdict import capacity
 
 BUDGET_S = 60.0
-TRY_SHARE, SEARCH_SHARE, CONFIRMING_SHARE = 0.04, 0.7, 0.25  # of the budget
+TRY_SHARE, SEARCH_SHARE, CONFIRMING_SHARE, LAST_SHARE = 0.04, 0.6, 0.2, 1.1  # of the budget
 
 
 class CapacitySearch(RunInSteps):
@@ -31,25 +31,41 @@ class CapacitySearch(RunInSteps):
         return replace(super().snapshot(), progress=done, activity=self.activity)
 
     def run(self) -> Report:
-        report = self.try_load(1, TRY_SHARE, "trying")
-        streams = capacity.first_guess(report) if report.verdict == "pass" else None
-        while streams and self.may_go_on(report):
-            report = self.try_load(streams, TRY_SHARE, "trying")
-            has_time = time.monotonic() - self.began < self.budget_s * SEARCH_SHARE
-            has_bound = capacity.bounds(self.loads)[1]
-            streams = capacity.next_streams(self.loads) if has_time or not has_bound else None
-        streams, setbacks = capacity.bounds(self.loads)[0], 0
-        while streams and self.may_go_on(report):
-            report = self.try_load(streams, CONFIRMING_SHARE, "confirming")
-            if report.verdict == "pass":
-                break
-            streams, setbacks = capacity.fewer(streams, setbacks), setbacks + 1
+        streams, report = self.confirm(self.search())
         if report.verdict != "pass" and not capacity.is_overloaded(report):
             return report
         if self.signals:
             return capacity.cut_short(report, self.signals[0])
         command = command_line([*self.words, *load_flags(report.plan), "-d", "1h"])
         return capacity.with_capacity(report, streams, self.loads, command)
+
+    def search(self) -> Report:
+        """With short tries. Returns the last."""
+        report = self.try_load(1, TRY_SHARE, "trying")
+        streams = capacity.first_guess(report) if report.verdict == "pass" else None
+        while streams and self.may_go_on(report):
+            report = self.try_load(streams, TRY_SHARE, "trying")
+            is_bounded = capacity.bounds(self.loads)[1]
+            is_late = is_bounded and self.has_used(SEARCH_SHARE)
+            streams = None if is_late else capacity.next_streams(self.loads)
+        return report
+
+    def confirm(self, report: Report) -> tuple[int, Report]:
+        """A queue takes time to build up, so a longer run may hold less than a short one."""
+        streams, step = capacity.bounds(self.loads)[0], 0
+        best: tuple[int, Report] | None = None
+        while streams and self.may_go_on(report):
+            report = self.try_load(streams, CONFIRMING_SHARE, "confirming")
+            best = (streams, report) if report.verdict == "pass" else best
+            if not best:
+                streams, step = capacity.fewer(streams, step), step + 1
+                continue
+            gap = (capacity.bounds(self.loads)[1] or 0) - best[0]
+            streams = best[0] + gap // 2 if gap > 1 and not self.has_used(LAST_SHARE) else 0
+        return best if best and self.may_go_on(report) else (0, report)
+
+    def has_used(self, share: float) -> bool:
+        return time.monotonic() - self.began > self.budget_s * share
 
     def may_go_on(self, report: Report) -> bool:
         return not self.signals and (report.verdict == "pass" or capacity.is_overloaded(report))

@@ -62,7 +62,7 @@ def next_streams(loads: Sequence[Load]) -> int | None:
 
 def fewer(streams: int, setbacks: int) -> int:
     """After a longer run did not hold. Each setback doubles the step."""
-    return max(streams > 1, streams - math.ceil(streams * 0.02) * 2**setbacks)
+    return max(streams > 1, streams - math.ceil(streams * 0.04) * 2**setbacks)
 
 
 def with_capacity(report: Report, streams: int, loads: Sequence[Load], command: str) -> Report:

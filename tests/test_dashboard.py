@@ -117,6 +117,30 @@ def test_keys_lead_from_the_verdict_to_the_failure(size, models):
     drive(Dashboard(run.snapshot, run), size, script)
 
 
+def test_every_finding_can_be_read_at_80_by_24_by_one_who_only_watches():
+    run = Recording(3)
+    (found,) = run.frozen.report.findings
+    findings = tuple(replace(found, message="long " * 40 + f"end{n}.") for n in range(30))
+    watched = replace(run.frozen, report=replace(run.frozen.report, findings=findings))
+
+    async def script(pilot):
+        assert "pause" not in await screen(pilot, "tab")
+        assert "end1." in await screen(pilot, "down", "enter")
+        assert "end29." in await screen(pilot, "escape", "end", "enter")
+
+    drive(Dashboard(lambda: watched), (80, 24), script)
+
+
+def test_a_large_terminal_charts_several_models_and_the_memory():
+    run = Recording(3)
+
+    async def script(pilot):
+        shown = await screen(pilot)
+        assert all(t in shown for t in ("model0: per second", "model1: per second", "memory, MB"))
+
+    drive(Dashboard(run.snapshot, run), (200, 60), script)
+
+
 def test_each_requirement_shows_its_state_while_the_run_goes_on():
     run = Recording(1)
     result = RequirementResult("camera", "p99<5ms", 7.0, "7 ms", False, settled=False)

@@ -151,9 +151,10 @@ class Dashboard(App[None]):
         room = height - banner - required - findings - 1
         models = min(len(report.models) + 3, room if height < 36 else room - 12)
         has_charts = room - models >= SMALLEST_CHART
+        spare = 0 if has_charts else min(room - models, 2 + len(report.findings) - findings)
         self.banner.styles.height = banner
-        self.findings.styles.height = findings
-        self.models.styles.height = models if has_charts else room
+        self.findings.styles.height = findings + spare
+        self.models.styles.height = models if has_charts else room - spare
         self.models.display = self.findings.display = self.page == "overview"
         self.charts.display = self.page == "model" or (self.page == "overview" and has_charts)
         self.scroller.display = self.page != "overview"

@@ -54,7 +54,8 @@ class Charts:
         )
 
     def spread(self, row: int, size: Size) -> list[Text]:
-        return plots.distribution(self.report.models[row].histogram, size)
+        histogram = self.report.models[row].histogram  # a checkpoint has none
+        return plots.distribution(histogram, size) if histogram else []
 
 
 def charts(snapshot: Snapshot, rows: Sequence[int], whole_run: bool, size: Size) -> list[Text]:

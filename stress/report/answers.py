@@ -1,7 +1,7 @@
 """The tables of `capacity`, of two models compared and of a series of runs, for any renderer."""
 
+import math
 from collections.abc import Iterator, Sequence
-from statistics import median
 from typing import NamedTuple
 
 from stress.report.episodes import token_speed
@@ -30,7 +30,7 @@ def tables(report: Report) -> Iterator[Table]:
         rows = list(map(agreement_row, report.agreement))
         inputs = counted(report.agreement[0].samples, "input")
         title = f"How far {second.name} agrees with {first.name}, on {inputs}"
-        yield Table(title, columns, rows, lines=agreement_notes(report.agreement))
+        yield Table(title, columns, rows, lines=list(agreement_notes(report.agreement)))
         yield side_by_side(report)
         if layers := second.audit.layers if second.audit else ():
             rows = [[each.node, each.op_type, f"{each.error:.2%}"] for each in layers]
@@ -46,14 +46,13 @@ def latency_limit(report: Report, name: str | None = None, metric: str = "p99") 
 
 def loads(capacity: Capacity, limit_ms: float | None) -> Table:
     """A bar ends at twice the limit, or the loads that held would all look empty."""
-    worst = {load: max(capacity.loads[load].p99_ms.values()) for load in range(len(capacity.loads))}
+    worst = [max(load.p99_ms.values()) for load in capacity.loads]
     held = [worst[n] for n, load in enumerate(capacity.loads) if load.held]
-    top = 2 * (limit_ms or max(held or worst.values()) or 1)
+    top = 2 * (limit_ms or max(held or worst) or 1)
     rows = []
     for number, load in sorted(enumerate(capacity.loads), key=lambda pair: pair[1].streams):
-        bar = "█" * max(1, round(BAR_WIDTH * min(1, worst[number] / top))) + "+" * (
-            worst[number] > top
-        )
+        share = worst[number] / top
+        bar = "█" * max(1, round(BAR_WIDTH * min(1, share))) + "+" * (share > 1)
         outcome = ("held" if load.held else "FAILED") + "*" * load.disturbed
         p50 = show_ms(max(load.p50_ms.values()))
         rows.append(
@@ -61,7 +60,9 @@ def loads(capacity: Capacity, limit_ms: float | None) -> Table:
         )
     lines = [("soak", capacity.command)] * bool(capacity.command)
     if failed := capacity.too_many:
-        lines.insert(0, (f"at {failed.streams:,}", failed.failure))
+        lines.insert(0, (f"at {counted(failed.streams, 'stream')}", failed.failure))
+    if any(load.disturbed for load in capacity.loads):
+        lines.append(("*", "other programs took much of the CPU"))
     columns = ("streams", "", "p99 of the slowest model", "p50", "p99", "ran for")
     return Table("Latency against load", columns, rows, 3, lines)
 
@@ -75,23 +76,21 @@ def agreement_row(found: Agreement) -> list[str]:
     return [found.output, *cells, *("-" if error is None else f"{error:.3g}" for error in errors)]
 
 
-def agreement_notes(agreement: Sequence[Agreement]) -> list[tuple[str, str]]:
-    return [
-        (
-            "shapes",
-            f"{each.output} differs in shape on {counted(each.other_shapes, 'input')}, "
-            "which count as no agreement",
-        )
-        for each in agreement
-        if each.other_shapes
-    ]
+def agreement_notes(agreement: Sequence[Agreement]) -> Iterator[tuple[str, str]]:
+    for each in agreement:
+        if each.other_shapes:
+            inputs = counted(each.other_shapes, "input")
+            yield "shapes", f"{each.output} differs in shape on {inputs}: no agreement there"
+        if each.has_one_answer:
+            yield "weak", f"{each.output} has one class for every input, so top-1 says little"
 
 
 def side_by_side(report: Report) -> Table:
     first, second = report.models
     turns = ([stage[m.name] for stage in report.legs if m.name in stage] for m in report.models)
     ratios = [b / a for a, b in zip(*turns, strict=False) if a] or [0.0]
-    speed = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    overall = second.throughput_per_s / (first.throughput_per_s or math.inf)
+    speed = f"{overall:.2f}x (turns: {min(ratios):.2f} to {max(ratios):.2f})"
     rows = [["per second", figure(first.throughput_per_s), figure(second.throughput_per_s), speed]]
     for label, show, (a, b) in (
         ("p50", show_ms, [m.latency_ms.p50 for m in report.models]),

@@ -17,7 +17,7 @@ class Load(Struct, frozen=True):
 
 class Capacity(Struct, frozen=True):
     streams: int
-    loads: tuple[Load, ...]  # in the order in which they ran; the last one confirms the answer
+    loads: tuple[Load, ...]  # in the order in which they ran
     command: str = ""  # that soaks at that load
 
     @property
@@ -43,3 +43,4 @@ class Agreement(Struct, frozen=True):
     error_p99: float | None = None
     error_max: float | None = None
     other_shapes: int = 0  # samples, each of which counts as no agreement at all
+    has_one_answer: bool = False  # the first model chose one class for every input

@@ -32,4 +32,6 @@ class Comparison(RunInSteps):
             return report
         required = (r for model in self.plan.models for r in model.requirements)
         wanted = list(dict.fromkeys(r for r in required if r.is_about_agreement))
-        return with_agreement(report, *measure_agreement(self.folder.path, first, second), wanted)
+        agreement, lacking = measure_agreement(self.folder.path, first, second)
+        are_generated = not (self.plan.models[0].inputs or self.plan.models[0].prompts)
+        return with_agreement(report, agreement, lacking, wanted, are_generated)

@@ -20,6 +20,7 @@ class AgreementMeter:
         self.largest_error = 0.0
         self.samples = self.other_shapes = self.choices = self.top1 = 0
         self.top5: int | None = None
+        self.answers: set[object] = set()  # the first model's, up to two
 
     def add(self, first: Array, second: Array) -> None:
         self.samples += 1
@@ -28,12 +29,12 @@ class AgreementMeter:
             self.other_shapes += 1
             self.cosines += [] if are_labels else [0.0]
             axis = class_axis(self.output, first.shape)
-            self.choices += (
-                max(1, first.size)
-                if are_labels
-                else axis is not None and first.size // first.shape[axis]
-            )
+            if are_labels:
+                self.choices += max(1, first.size)
+            elif axis is not None:
+                self.choices += first.size // first.shape[axis]
         elif are_labels:
+            self.note_answer(first)
             self.choices += first.size
             self.top1 += int(np.count_nonzero(first == second))
         elif first.size:
@@ -56,12 +57,17 @@ class AgreementMeter:
 
     def add_choices(self, first: Array, second: Array) -> None:
         best = first.argmax(-1)[..., None]
+        self.note_answer(best)
         self.choices += best.size
         self.top1 += int(np.count_nonzero(best[..., 0] == second.argmax(-1)))
         if first.shape[-1] > 5:  # ties count against it, or a constant output would always agree
             rivals = np.count_nonzero(~(second < np.take_along_axis(second, best, -1)), -1)
             is_among = (rivals <= 5) | (best[..., 0] == second.argmax(-1))
             self.top5 = (self.top5 or 0) + int(np.count_nonzero(is_among))
+
+    def note_answer(self, classes: Array) -> None:
+        if len(self.answers) < 2:
+            self.answers.update(np.unique(classes)[:2].tolist())
 
     def result(self) -> Agreement:
         errors = np.concatenate([np.zeros(0), *self.errors])
@@ -78,6 +84,7 @@ class AgreementMeter:
             p99,
             self.largest_error if errors.size else None,
             self.other_shapes,
+            len(self.answers) == 1 < self.choices,
         )
 
 

@@ -22,11 +22,16 @@ def worst(agreement: Sequence[Agreement], metric: str) -> tuple[float, str] | No
     return min((pair for pair in each if pair[0] is not None), default=None)
 
 
+def has_one_answer(agreement: Sequence[Agreement]) -> bool:
+    return all(output.has_one_answer for output in agreement if output.top1 is not None)
+
+
 def with_agreement(
     report: Report,
     agreement: Sequence[Agreement],
     lacking: Sequence[str],
     required: Sequence[Requirement],
+    are_generated: bool,
 ) -> Report:
     """`lacking` names the first model's outputs that the second has no match for."""
     model, findings, results = report.models[1].name, list(report.findings), []
@@ -35,6 +40,13 @@ def with_agreement(
         findings.append(not_judged(model, reason, "Export both with the same outputs."))
     for each in required:
         result, finding = judged(model, each, agreement, report.seconds)
+        if result.met and are_generated and each.metric != "cosine" and has_one_answer(agreement):
+            result = replace(result, met=False, judged=False)
+            reason = (
+                f"{each.text} was not judged, since {report.models[0].name} chose one class for "
+                "all generated inputs, and a model that always chose it would pass"
+            )
+            finding = not_judged(model, reason, "Give real inputs with --input.")
         results.append(result)
         findings += filter(None, [finding])
     heading = Heading(report.plan, report.environment, report.folder, report.started)

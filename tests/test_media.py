@@ -76,7 +76,7 @@ def test_a_picture_takes_the_inputs_layout_size_and_type(tmp_path):
 @pytest.mark.parametrize(
     ("config", "columns"),
     [
-        ({"size": {"shortest_edge": 8}, "crop_pct": 0.5}, slice(12, 20)),
+        ({"size": {"shortest_edge": 8.0}, "crop_pct": 0.5}, slice(12, 20)),
         (
             {"size": {"height": 16, "width": 16}, "do_center_crop": 1, "crop_size": 8},
             slice(9, 24, 2),

@@ -94,7 +94,7 @@ def picture_fields(found: dict[str, Any]) -> dict[str, Any] | None:
 
 def resizing(found: dict[str, Any]) -> dict[str, Any]:
     size = found.get("size")
-    edge = size.get("shortest_edge") if isinstance(size, dict) else size
+    edge = size.get("shortest_edge") if isinstance(size, dict) else min(listed(size), default=None)
     if found.get("do_center_crop") and (cropped := sides(found.get("crop_size"))):
         whole = min(sides(size) or cropped)
         is_levit = "Levit" in str(found.get("image_processor_type"))
@@ -103,8 +103,8 @@ def resizing(found: dict[str, Any]) -> dict[str, Any]:
         )
         fit = "stretch" if isinstance(size, dict) and "height" in size else "crop"
         return {"size": cropped, "fit": fit, "kept_share": min(1, share)}
-    if found.get("crop_pct") and isinstance(edge, int) and edge < CONVNEXT_STRETCHES_FROM:
-        share = edge / int(edge / found["crop_pct"])
+    if found.get("crop_pct") and edge and (edge := int(edge)) < CONVNEXT_STRETCHES_FROM:
+        share = edge / int(edge / float(found["crop_pct"]))
         return {"size": sides(edge), "fit": "crop", "kept_share": share}
     keeps_proportions = isinstance(size, dict) and "height" not in size and "crop_pct" not in found
     return {"size": sides(size), "fit": "crop" if keeps_proportions else "stretch"}

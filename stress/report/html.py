@@ -133,7 +133,7 @@ def load_charts(report: Report) -> list[Chart]:
         end = max(ticks[-1], loads[-1].streams)
         lines |= {"limit": [(0, limit), (end, limit)]} if limit else {}
         labels = [(tick, figure(tick)) for tick in ticks]
-        found.append(over_time(f"{name}: latency by streams", lines, show_ms, end, failed, labels))
+        found.append(over_time(name, lines, show_ms, end, failed, labels))
     return found
 
 

@@ -68,7 +68,7 @@ def fewer(streams: int, setbacks: int) -> int:
 def with_capacity(report: Report, streams: int, loads: Sequence[Load], command: str) -> Report:
     """`report` is of the run that confirmed the answer or, for none, of the one that failed."""
     reason = f"it holds {counted(streams, 'stream')}" if streams else "one stream is too many"
-    notes = report.notes
+    notes = tuple(note for note in report.notes if "-d " not in note)  # here, -d is the budget
     if disturbed := sorted({load.streams for load in loads if load.disturbed}):
         notes += (
             f"Other programs took much of the CPU at {', '.join(map(str, disturbed))} streams, so "

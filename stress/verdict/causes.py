@@ -97,7 +97,7 @@ def untried(seen: Evidence) -> Explanation | None:
     retry = {True: "A retry was right. ", False: "A retry was wrong too. ", None: ""}
     return Explanation(
         "unknown",
-        f"{retry[seen.retry_right]}The rest of triage runs when the workers end.",
+        f"{retry[seen.retry_right]}Its cause is looked for when the run ends.",
         "If the run ended before that, replay the failure.",
     )
 

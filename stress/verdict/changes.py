@@ -61,7 +61,7 @@ def obstacles(a: Report, b: Report) -> Iterator[str]:
             why = ", or the first run is from release 0.1.0, which hashed only part of its weights"
             yield f"{old.label} is another file{why if sampled else ''}"
         elif old.samples and new.samples and old.samples.sha256 != new.samples.sha256:
-            yield f"{old.label} had other inputs (give both the same --seed, --samples and shapes)"
+            yield f"{old.label} had other inputs (give both the same seed, samples and sizes)"
 
 
 def pairs(a: Report, b: Report) -> list[tuple[ModelReport, ModelReport]]:
@@ -106,6 +106,10 @@ def speeds(old: ModelReport, new: ModelReport, allowed: float) -> Iterator[Chang
         row = Change(old.label, "per second", figure(was), figure(now), f"{now / was - 1:+.1%}")
         loss, spread = 1 - now / was, noise_of(old, new, "throughput_per_s", UNKNOWN_NOISE)
     yield weighed(row, loss, spread, allowed, old, new)
+    if old.generation and new.generation and (was := old.generation.ttft_ms.p50):
+        now = new.generation.ttft_ms.p50  # too few of the calls to show in the throughput
+        row = Change(old.label, "first token", show_ms(was), show_ms(now), f"{now / was - 1:+.1%}")
+        yield weighed(row, now / was - 1, spread, allowed, old, new)
     was, now = old.latency_ms.p99, new.latency_ms.p99
     row = Change(old.label, "p99", show_ms(was), show_ms(now), f"{now / was - 1:+.1%}")
     spread = noise_of(old, new, "p99_ms", TAIL_FACTOR * UNKNOWN_NOISE)

@@ -47,11 +47,11 @@ def untimed(incident: Incident) -> Finding:
             advice = "If it is only slow, raise --timeout."
             return Finding("hang", "fail", model, message, next_step=advice)
         case Silence(model, seconds, limit_flag):
-            message = f"the engine made no progress for {seconds:.1f} s, between calls"
+            message = f"the models' process made no progress for {seconds:.1f} s, between calls"
             advice = f"Look for what stopped or blocked it. If it is only slow, raise {limit_flag}."
             return Finding("hang", "fail", model, message, next_step=advice)
         case HangAtExit():
-            message = "the engine did not exit after its models were unloaded"
+            message = "the models' process did not exit after they were unloaded"
             return Finding("hang", "fail", None, message)
         case RejectedAgain(model, reason):
             return Finding("error", "fail", model, reason)
@@ -89,7 +89,7 @@ def crash(incident: Crash) -> Finding:
         advice = GUESSED if on_a_guess(failure) else "Replay it under a native debugger."
     if incident.out_of_memory:
         advice = "Use smaller shapes or fewer models, or look for a leak."
-    message, evidence = f"the engine {how}", TRACES[incident.trace]
+    message, evidence = f"the models' process {how}", TRACES[incident.trace]
     return Finding(
         "crash", "fail", incident.model, message, None, evidence, advice, failure=failure
     )

@@ -100,7 +100,7 @@ def harness_note(plan: Plan, models: Sequence[ModelReport], gil: bool) -> str | 
         )
         if not plan.checks_outputs:
             work, remedy = "drawing inputs", "--no-new-inputs reuses samples, and is faster."
-        return f"The harness, mostly {work}, took much of the time for {', '.join(slow)}. {remedy}"
+        return f"Much of the time for {', '.join(slow)} went to {work}, outside the model. {remedy}"
     return None
 
 

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stress.schema.answers import Load
+from stress.storage.agreement import while_the_tokens_agree
 from stress.tensors.agreement import AgreementMeter
 from stress.verdict.capacity import bounds, next_streams
 
@@ -42,10 +43,11 @@ def test_the_search_ends_between_the_answer_and_one_more(most, streams):
 
 def test_capacity_confirms_its_answer_and_gives_a_command_that_runs(cli, fault):
     model = [*fault("stall", at=10**9, work_us=10_000), "--no-audit"]
-    result = cli("capacity", *model, "--rate", 10, "-d", 2).passed()
+    result = cli("capacity", *model, "--rate", 10, "--workers", 1, "-d", 2).passed()
     found = result.report["capacity"]
     held = [load["streams"] for load in found["loads"] if load["held"]]
     assert found["streams"] in held
+    assert result.report["plan"]["models"][0].get("workers", 1) == 1
     assert "Latency against load" in (result.folder / "report.html").read_text()
     soak = shlex.split(found["command"])
     assert soak[soak.index("--rate") + 1] == str(10 * found["streams"])
@@ -60,6 +62,15 @@ def test_one_stream_too_many_and_a_wrong_answer_both_fail(cli, fault, tmp_path):
     assert (result.folder / result.failed("mismatch")["failure"]["bundle"]).is_dir()
     assert not result.report.get("capacity")
     cli("capacity", doubler(tmp_path)).refused("--rate")
+
+
+def test_a_killed_search_does_not_show_as_the_pass_of_a_try(cli, tmp_path):
+    process = cli.start("capacity", doubler(tmp_path), "--rate", 50, "-d", 10, "--no-audit")
+    wait_for(lambda: next(process.folder.glob("loads/02-*"), None))
+    process.kill()
+    process.wait()
+    assert cli("show", process.folder, out=False).code == 128 + signal.SIGKILL
+    assert (process.folder / "summary.md").exists()
 
 
 def test_compare_gates_on_agreement_and_names_the_layer(cli, tmp_path):
@@ -86,6 +97,39 @@ def test_one_class_for_all_generated_inputs_proves_no_top_1(tmp_path, bias, verd
     models = [classifier(tmp_path / f"{name}.onnx", bias=bias) for name in "ab"]
     report = modelstress.compare(*models, require="top1>98%", out=tmp_path / "run", **QUICK)
     assert (report.verdict, report.agreement[0].top1) == (verdict, 1)
+
+
+@pytest.mark.parametrize(
+    ("output", "first", "second", "required", "verdict"),
+    [
+        ("float[1,1] y", "ReduceMax(x)", "ReduceL1(x)", "cosine>0.99", "error"),
+        ("float[1,1] y", "ReduceMax(x)", "ReduceL1(x)", "error<0.01", "fail"),
+        ("float[1,1] y", "ReduceMax(x)", "ReduceMax(x)", "error<0.01", "pass"),
+        ("float[1,8] y", "Identity(x)", "Add(x, x)", "cosine>0.99", "error"),
+        ("uint8[1,8] label", "Cast<to=2>(x)", "Cast<to=2>(next)", "top1>98%", "fail"),
+        ("float[1,8] logits", "Add(x, mask)", "Sub(mask, x)", "cosine>0.99", "fail"),
+    ],
+)
+def test_no_gate_is_met_by_being_blind(tmp_path, output, first, second, required, verdict):
+    """The second model has a fixed batch, which the first must follow."""
+    constants = {"one": np.float32(1), "mask": np.float32([0] * 7 + [-1e4])}
+    models = [
+        write_model(
+            tmp_path / f"{name}.onnx",
+            f"(float[{batch},8] x) => ({output.replace('[1,8', f'[{batch},8')}) "
+            f"{{ next = Add(x, one) {output.split()[1]} = {node} }}",
+            **constants,
+        )
+        for name, batch, node in (("a", "n", first), ("b", 2, second))
+    ]
+    options = {"require": required, "range": {"x": [1, 9]}, "out": tmp_path / "run"}
+    assert modelstress.compare(*models, **options, **QUICK).verdict == verdict
+
+
+def test_a_long_prompt_does_not_hide_what_a_decoder_writes():
+    first = np.random.default_rng(0).normal(size=(1, 100, 9))
+    second = np.hstack([first[:, :-3], -first[:, -3:]])
+    assert [side.shape[1] for side in while_the_tokens_agree(first, second, 4)] == [2, 2]
 
 
 def test_models_with_other_inputs_are_refused_with_both_signatures(tmp_path):

@@ -37,15 +37,18 @@ def compare_runs(paths: list[Path], args: argparse.Namespace) -> int:
     *earlier, before, last = runs
     rows = list(all_changes(before, last, args))
     # A loss that is small every night, or that began before the last two, shows only from afar.
-    if first := next(
-        (run for run in earlier if not any(changes.obstacles(run.report, last.report))), None
-    ):
+    left_out = [run for run in earlier if any(changes.obstacles(run.report, last.report))]
+    if first := next((run for run in earlier if run not in left_out), None):
         for old, new in changes.pairs(first.report, last.report):
             rows += (
                 row._replace(what=f"{row.what} since the first") for row in costs(old, new, args)
             )
     obstacles = list(dict.fromkeys(changes.obstacles(before.report, last.report)))
     code, word, sentence = changes.conclusion(rows, obstacles)
+    if earlier:
+        sentence += f" A is {before.folder}, and B is {last.folder}."
+    if left_out:
+        sentence += f" Not comparable with B: {', '.join(str(run.folder) for run in left_out)}."
     if args.json:
         result = {"verdict": word, "reason": sentence, "changes": [row._asdict() for row in rows]}
         write_bytes(msgspec.json.encode(result) + b"\n")

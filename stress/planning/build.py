@@ -176,6 +176,7 @@ def model_plan(draft: Draft, common: Settings, checks_outputs: bool) -> ModelPla
         "name": draft.name,
         "path": draft.path,
         "test_case": draft.case is not None,
+        "has_own_workers": "workers" in settings,
         "shared_names": sorted(names_in(settings) - own),
         "requirements": requirements_in(settings),
     }

@@ -13,12 +13,19 @@ from stress.schema.units import show_shape
 
 ROUNDS = 5
 BOTH = (0, 1)
+OF_INPUTS = ("inputs", "shapes", "dims", "ranges", "constants", "batch", "samples", "prompts")
 
 
 def require_two(plan: Plan) -> None:
     if len(plan.models) != len(BOTH):
         raise InputError(
             f"compare takes two models, and these are {len(plan.models)}. Name two files."
+        )
+    first, second = plan.models
+    if any(getattr(second, key) not in (getattr(first, key), None, (), {}) for key in OF_INPUTS):
+        raise InputError(
+            f"both run on the inputs of {first.name}. Drop '{second.name}:' from the options for "
+            "inputs, shapes and values."
         )
     if not plan.checks_outputs:
         raise InputError("compare needs the outputs, which --compare 0 leaves out. Drop it.")
@@ -50,6 +57,31 @@ def require_same_inputs(chosen: Report) -> None:
             f"their inputs do not match: {', but '.join(sides)}. Export both with the same inputs, "
             "or give --quantize auto for a second model that takes quantized ones."
         )
+    for spec in one:
+        mine, theirs = (s.scaling or s.own_scaling for s in (spec, by_name[spec.name]))
+        if mine and mine != theirs and "int" in spec.dtype:  # the second would get these integers
+            raise InputError(
+                f"{chosen.models[0].name} takes {spec.name!r} quantized, and the other model in "
+                "another scale or not at all. Name the float model first, with --quantize auto."
+            )
+
+
+def fitted_to_second(plan: Plan, chosen: Report) -> Plan | None:
+    """A plan for the sizes that the second model has fixed, if the first was given others."""
+    (first, second), (seen, other) = plan.models, chosen.models
+    assert seen.samples and other.info
+    fixed, shapes = {spec.name: spec.shape or () for spec in other.info.sample_inputs}, {}
+    for fill in (fill for recipe in seen.samples.recipes for fill in recipe):
+        if len(wanted := fixed[fill.name]) == len(fill.shape):
+            sizes = zip(wanted, fill.shape, strict=True)
+            if (shape := tuple(n if isinstance(n, int) else own for n, own in sizes)) != fill.shape:
+                shapes[fill.name] = (shape,)
+    if not shapes:
+        return None
+    if first.inputs or first.prompts or first.shapes or first.dims or first.batch:
+        takes = signature(other.info.sample_inputs)
+        raise InputError(f"{second.name} takes only {takes}. Give inputs of that shape.")
+    return replace(plan, models=(replace(first, shapes=shapes), second))
 
 
 def agree(one: TensorSpec, other: TensorSpec) -> bool:

@@ -12,6 +12,8 @@ from stress.system.limits import cpu_budget
 def require_streams(plan: Plan) -> None:
     if unpaced := [model.name for model in plan.models if not model.rate]:
         raise InputError(f"{unpaced[0]}: a stream needs a rate. Give --rate, as in --rate 15.")
+    if any("threshold" in model.allow for model in plan.models):
+        raise InputError("with --allow threshold, no load would be too much. Drop it.")
     if not plan.checks_outputs or plan.schedule != "concurrent" or plan.save_samples:
         raise InputError(
             "capacity runs all models together and checks every output. Drop --compare 0, "
@@ -35,7 +37,7 @@ def model_at(model: ModelPlan, streams: int, models: int, audits: bool) -> Model
     """Streams share a worker for each CPU. On a device a call mostly waits, so each has its own."""
     assert model.rate
     pool = MAX_WORKERS // models if model.on_device else len(model.pin) or cpu_budget()
-    workers = model.workers if model.workers > 1 else min(streams, pool)
+    workers = model.workers if model.has_own_workers else min(streams, pool)
     # What a stream must deliver, all of them must deliver together.
     scaled = (
         replace(r, limit=r.limit * streams, text=f"{r.metric}{r.relation}{r.limit * streams:g}/s")

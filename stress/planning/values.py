@@ -11,7 +11,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
-from stress.schema.plan import AGREEMENTS, EVERY_TENSOR, Requirement, Scaling, Shape, TensorFile
+from stress.schema.plan import (
+    AGREEMENTS,
+    EVERY_TENSOR,
+    SHARES,
+    Requirement,
+    Scaling,
+    Shape,
+    TensorFile,
+)
 from stress.schema.report import Kind
 from stress.schema.units import (
     LARGEST,
@@ -156,11 +164,13 @@ def requirement(text: str) -> dict[str, list[Requirement]]:
     if not match:
         raise ValueError("expected a form such as 'p99<50ms', in quotes because of the shell")
     metric, relation, amount = metric_named(match[1].lower()), match[2], match[3]
-    if (relation[0] == ">") != (metric in (*RATES, *AGREEMENTS)):
+    if (relation[0] == ">") != (metric in (*RATES, *SHARES)):
         meant = relation.translate(str.maketrans("<>", "><"))
         raise ValueError(f"that asks for a bad result. Did you mean '{match[1]}{meant}{amount}'?")
     example = "/s" if metric in RATES else "MB" if metric == "memory" else "ms"
-    if metric in AGREEMENTS:
+    if metric == "error":
+        limit = parse_number(amount)
+    elif metric in SHARES:
         if (limit := percent(amount) / (100 if "%" in amount else 1)) > 1:
             raise ValueError(f"{amount} is over 1. For a percentage, write {amount.rstrip('%')}%")
     elif re.fullmatch(NUMBER, amount.lower()) and not match[1].endswith("per_s"):

@@ -81,6 +81,8 @@ def agreement_notes(agreement: Sequence[Agreement]) -> Iterator[tuple[str, str]]
         if each.other_shapes:
             inputs = counted(each.other_shapes, "input")
             yield "shapes", f"{each.output} differs in shape on {inputs}: no agreement there"
+        if each.parted:
+            yield "texts", f"{each.parted} of {each.samples} come to another token, and end there"
         if each.has_one_answer:
             yield "weak", f"{each.output} has one class for every input, so top-1 says little"
 

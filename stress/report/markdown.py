@@ -25,7 +25,11 @@ def to_markdown(report: Report) -> bytes:
         parts.append(f"report.html has {counted(len(more), 'more finding')}.")
     for table in (*answers.tables(report), *own_tables(report)):
         parts += f"### {escaped(table.title)}", as_table(table)
-        parts += (f"{label}: {escaped(line)}" for label, line in table.lines)
+        for label, line in table.lines:  # a command is indented as code, so that it can be copied
+            is_command = label == "soak"
+            parts.append(
+                f"    {printable(line)}" if is_command else f"{escaped(label)}: {escaped(line)}"
+            )
     parts += map(escaped, report.notes)
     where = f"{words.versions(report.environment)}; {words.machine(report.environment)}"
     parts.append(escaped(f"Seed {report.seed}, {show_clock(report.seconds)}; {where}"))

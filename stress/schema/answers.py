@@ -44,3 +44,11 @@ class Agreement(Struct, frozen=True):
     error_max: float | None = None
     other_shapes: int = 0  # samples, each of which counts as no agreement at all
     has_one_answer: bool = False  # the first model chose one class for every input
+    scale: float | None = (
+        None  # the size of the second's values over the first's: cosine is blind to it
+    )
+    parted: int = 0  # texts in which two decoders chose another token
+
+    @property
+    def error(self) -> float | None:
+        return self.error_max

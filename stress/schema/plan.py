@@ -16,7 +16,8 @@ Shape = tuple[int, ...]
 Action = Literal["choose", "load", "start", "audit", "run", "explain", "stop", "unload"]
 EVERY_TENSOR = "*"
 MAX_WORKERS = 4096
-AGREEMENTS = ("cosine", "top1", "top5")
+SHARES = ("cosine", "top1", "top5")
+AGREEMENTS = (*SHARES, "error")
 FEWEST_CALLS_FOR = {"p50": 2, "p90": 10, "p99": 100, "p999": 1000}
 MAX_STEPS = 100_000
 # Given for all models, these need fit only one.
@@ -119,6 +120,7 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
     saved_inputs: bool = False
     # For a comparison: the first model chooses many samples, and the second is held to its layers.
     many_samples: bool = False
+    has_own_workers: bool = False  # the user gave their number, so `capacity` keeps it
     compared_with: str | None = None
     saved_blueprint: bytes = b""  # for a host, which has no recipes to make new inputs from
 

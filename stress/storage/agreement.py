@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from stress.schema.answers import Agreement
 from stress.schema.errors import InputError
@@ -20,7 +21,7 @@ def measure_agreement(
     folder: Path, first: ModelReport, second: ModelReport
 ) -> tuple[list[Agreement], list[str]]:
     """Also returns the first model's outputs that the second has no match for."""
-    assert first.samples and first.session
+    assert first.samples
     ours, theirs = outputs_of(first), outputs_of(second)
     by_name = {spec.name: spec for spec in theirs}
     is_renamed = len(ours) == len(theirs) and not by_name.keys() & {spec.name for spec in ours}
@@ -28,15 +29,18 @@ def measure_agreement(
         zip(ours, theirs, strict=True) if is_renamed else ((s, by_name.get(s.name)) for s in ours)
     )
     matched = {one.name: (one, other, AgreementMeter(one.name)) for one, other in pairs if other}
+    parted, wiring = dict.fromkeys(matched, 0), first.info and first.info.wiring
+    tokens = wiring.steps - wiring.has_encoder if wiring and wiring.decodes else 0
     for number in range(first.samples.count):
         a, b = (baseline(folder, model, number) for model in (first, second))
         for one, other, meter in matched.values():
             sides = real_values(a, one), real_values(b, other)
-            if (decoded := first.session.decoded) and sides[0].shape == sides[1].shape:
-                sides = while_the_tokens_agree(*sides, len(decoded.token_ids))
+            if tokens and sides[0].ndim == 3 and sides[0].shape == sides[1].shape:
+                sides = while_the_tokens_agree(*sides, tokens)
+                parted[one.name] += bool(other_tokens(*sides).any())
             meter.add(*sides)
     lacking = [spec.name for spec in ours if spec.name not in matched]
-    return [meter.result() for _, _, meter in matched.values()], lacking
+    return [replace(m.result(), parted=parted[n]) for n, (_, _, m) in matched.items()], lacking
 
 
 def outputs_of(model: ModelReport) -> list[TensorSpec]:
@@ -65,10 +69,12 @@ def real_values(outputs: Values, spec: TensorSpec) -> Array:
     return dequantize(value, scaling) if scaling and value.dtype.kind in "iu" else value
 
 
+def other_tokens(first: Array, second: Array) -> Array:
+    return np.asarray((first.argmax(-1) != second.argmax(-1)).any(0))
+
+
 def while_the_tokens_agree(first: Array, second: Array, tokens: int) -> tuple[Array, Array]:
-    """Once two decoders have chosen other tokens, they are no longer given the same inputs."""
-    if first.ndim != 3:
-        return first, second
-    differs = (first[:, -tokens:].argmax(-1) != second[:, -tokens:].argmax(-1)).any(0)
-    end = first.shape[1] - len(differs) + int(np.append(differs, True).argmax()) + 1
+    """After another token, their inputs differ. The prompt, which uses no cache, does not count."""
+    first, second = first[:, -tokens:], second[:, -tokens:]
+    end = int(np.append(other_tokens(first, second), True).argmax()) + 1
     return first[:, :end], second[:, :end]

@@ -11,10 +11,11 @@ from stress.schema.report import Finding, Report, Snapshot
 from stress.schema.units import command_line, counted
 from stress.storage.folder import RunFolder
 from stress.storage.formats import to_json
-from stress.supervisor.in_steps import RunInSteps
+from stress.supervisor.in_steps import RunInSteps, first_snapshot
 from stress.verdict import capacity
 
 BUDGET_S = 60.0
+KILLED = 9  # the number of SIGKILL, which Windows has no name for
 TRY_SHARE, SEARCH_SHARE, CONFIRMING_SHARE, LAST_SHARE = 0.04, 0.6, 0.2, 1.1  # of the budget
 
 
@@ -31,6 +32,7 @@ class CapacitySearch(RunInSteps):
         return replace(super().snapshot(), progress=done, activity=self.activity)
 
     def run(self) -> Report:
+        self.checkpoint(first_snapshot(self.plan).report)
         streams, report = self.confirm(self.search())
         if report.verdict != "pass" and not capacity.is_overloaded(report):
             return report
@@ -80,7 +82,17 @@ class CapacitySearch(RunInSteps):
         report = folder.finish(report, {"report.json": to_json})
         self.loads.append(capacity.load_of(report, streams))
         findings = tuple(with_bundle_in(name, finding) for finding in report.findings)
-        return replace(report, folder=str(self.folder.path), findings=findings)
+        report = replace(report, folder=str(self.folder.path), findings=findings)
+        self.checkpoint(report)
+        return report
+
+    def checkpoint(self, last: Report) -> None:
+        """So that a search which is killed never reads as the pass of one of its tries."""
+        unfinished = capacity.cut_short(last, KILLED)
+        seconds = time.monotonic() - self.began
+        self.folder.write(
+            "report.json", to_json(replace(unfinished, complete=False, seconds=seconds))
+        )
 
 
 def with_bundle_in(folder: str, finding: Finding) -> Finding:

@@ -5,7 +5,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stress.planning.comparisons import ROUNDS, choosing_plan, plan_in_turns, require_same_inputs
+from stress.planning.comparisons import (
+    ROUNDS,
+    choosing_plan,
+    fitted_to_second,
+    plan_in_turns,
+    require_same_inputs,
+)
+from stress.schema.plan import Plan
 from stress.schema.report import Report, Snapshot
 from stress.supervisor.in_steps import RunInSteps
 from stress.verdict.agreement import with_agreement
@@ -16,15 +23,22 @@ class Comparison(RunInSteps):
         seen = super().snapshot()
         return replace(seen, progress=len(seen.report.legs) / ROUNDS / len(self.plan.models))
 
+    def choose(self, plan: Plan, samples: Path) -> Report:
+        chosen = self.step(choosing_plan(plan, samples), None)
+        if chosen.verdict == "pass":
+            require_same_inputs(chosen)
+        return chosen
+
     def run(self) -> Report:
         from stress.storage.agreement import measure_agreement  # it needs numpy
 
         with tempfile.TemporaryDirectory(prefix="modelstress-") as scratch:
-            chosen = self.step(choosing_plan(self.plan, Path(scratch)), None)
+            chosen = self.choose(self.plan, samples := Path(scratch, "own"))
+            if chosen.verdict == "pass" and (fitted := fitted_to_second(self.plan, chosen)):
+                chosen = self.choose(fitted, samples := Path(scratch, "fitted"))
             if chosen.verdict != "pass":
                 return replace(chosen, folder=str(self.folder.path))
-            require_same_inputs(chosen)
-            report = self.step(plan_in_turns(self.plan, chosen, Path(scratch)), self.folder)
+            report = self.step(plan_in_turns(self.plan, chosen, samples), self.folder)
         # Both read their samples from files, and only the first step knows how those were made.
         first, second = report.models
         report = replace(report, models=(replace(first, samples=chosen.models[0].samples), second))

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from stress.schema.errors import InputError, accessing
 from stress.schema.report import ModelReport, Point, Report, Snapshot, Usage
 from stress.schema.series import Series
-from stress.storage.folder import RUNS
+from stress.storage.folder import OWN_FILES, RUNS
 from stress.storage.formats import read_stored
 from stress.storage.liveness import is_live
 from stress.supervisor.progress import progress
@@ -23,22 +23,18 @@ SPEEDS = ("throughput_per_s", "p50_ms", "p99_ms", "max_ms")
 
 
 def find_run(given: str | None) -> Path:
-    """With none given, the newest. A search that has no report yet shows its newest part."""
+    """With none given, the newest."""
     if not given:
         with accessing(RUNS):
-            runs = [file.parent for file in RUNS.glob("*/intervals.jsonl")] or list(RUNS.glob("*/"))
+            runs = [file.parent for file in RUNS.glob("*/intervals.jsonl")]
         if not runs:
             raise InputError(f"there is no run in {RUNS}/. Name a run's folder.")
-        return find_run(str(max(runs, key=lambda run: (run.name[:15], len(run.name), run.name))))
+        given = str(max(runs, key=lambda run: (run.name[:15], len(run.name), run.name)))
     if (path := Path(given)).is_file():
-        return path.parent if path.name in ("report.html", "intervals.jsonl") else path
-    parts = [*path.glob("report.json")] or [
-        *path.glob("*/report.json"),
-        *path.glob("loads/*/report.json"),
-    ]
-    if not parts:
-        raise InputError(f"{path}: no report.json is there. Name a run's folder.")
-    return max(parts, key=lambda file: file.stat().st_mtime).parent
+        return path.parent if path.name in OWN_FILES else path
+    if not (path / "report.json").is_file():
+        raise InputError(f"{path}: it has no report.json. Name a run's folder, once it has begun.")
+    return path
 
 
 class StoredRun:

@@ -10,6 +10,9 @@ from stress.tensors.types import Array, widened
 ERRORS_KEPT = 20_000  # of each sample, for the percentiles
 LARGEST = float(np.finfo(np.float32).max)  # in the place of NaN or infinity on one side
 SCORES, FEATURES = "logit|prob|score|class|softmax|pred", "embed|hidden|feature|pool|state|box"
+LABELS = "label|class|ind|ids|mask|seg"  # in 8 or 16 bits, other integers are pixels or quantized
+MASKED = -5000.0  # a score below this rules its class out
+FEW_CLASSES = 32
 
 
 class AgreementMeter:
@@ -18,13 +21,15 @@ class AgreementMeter:
         self.cosines: list[float] = []
         self.errors: list[Array] = []
         self.largest_error = 0.0
+        self.squares = np.zeros(2)  # summed over all values, for each model
         self.samples = self.other_shapes = self.choices = self.top1 = 0
         self.top5: int | None = None
         self.answers: set[object] = set()  # the first model's, up to two
 
     def add(self, first: Array, second: Array) -> None:
         self.samples += 1
-        are_labels = first.dtype.kind in "OUb" or (first.dtype.kind in "iu" and first.itemsize > 2)
+        are_whole = first.itemsize > 2 or bool(re.search(LABELS, self.output.lower()))
+        are_labels = first.dtype.kind in "OUb" or (first.dtype.kind in "iu" and are_whole)
         if first.shape != second.shape:
             self.other_shapes += 1
             self.cosines += [] if are_labels else [0.0]
@@ -41,16 +46,18 @@ class AgreementMeter:
             self.add_numbers(widened(first).astype(np.float64), widened(second).astype(np.float64))
 
     def add_numbers(self, first: Array, second: Array) -> None:
+        # A mask's infinity or huge value that both have would hide all the rest.
+        is_shared = ~np.isfinite(first) & ((first == second) | (np.isnan(first) & np.isnan(second)))
         if (axis := class_axis(self.output, first.shape)) is not None:
             self.add_choices(np.moveaxis(first, axis, -1), np.moveaxis(second, axis, -1))
-        # A mask's infinity that both have would hide all the rest.
-        is_shared = ~np.isfinite(first) & ((first == second) | (np.isnan(first) & np.isnan(second)))
+            is_shared |= (np.maximum(first, second) < MASKED) & (first.max() > MASKED)
         one, other = first[~is_shared], second[~is_shared]
         with np.errstate(all="ignore"):
             errors = np.nan_to_num(np.abs(one - other), nan=LARGEST, posinf=LARGEST)
             cosine = one @ other / np.linalg.norm(one) / np.linalg.norm(other)
-        is_equal = not errors.any()
-        self.cosines.append(1.0 if is_equal else min(1.0, float(np.nan_to_num(cosine))))
+            self.squares += one @ one, other @ other
+        if first.size > 1:  # of single values, it would only say that they have one sign
+            self.cosines.append(min(1.0, float(np.nan_to_num(cosine))) if errors.any() else 1.0)
         self.largest_error = max(self.largest_error, float(errors.max(initial=0)))
         picks = np.random.default_rng(0).integers(max(1, errors.size), size=ERRORS_KEPT)
         self.errors.append(errors[picks] if errors.size > ERRORS_KEPT else errors)
@@ -71,6 +78,7 @@ class AgreementMeter:
 
     def result(self) -> Agreement:
         errors = np.concatenate([np.zeros(0), *self.errors])
+        first, second = self.squares
         p50, p99 = np.percentile(errors, [50, 99]).tolist() if errors.size else (None, None)
         return Agreement(
             self.output,
@@ -85,6 +93,7 @@ class AgreementMeter:
             self.largest_error if errors.size else None,
             self.other_shapes,
             len(self.answers) == 1 < self.choices,
+            float(np.sqrt(second / first)) if first and np.isfinite(first + second) else None,
         )
 
 
@@ -92,6 +101,8 @@ def class_axis(name: str, shape: tuple[int, ...]) -> int | None:
     """The axis along which an output scores classes, if it seems to."""
     is_named = re.search(SCORES, name.lower())
     if is_named and len(shape) >= 4 and shape[1] > 1:  # a class for each pixel
-        return 1
+        comes_last = shape[1] == shape[2] != shape[-1] or shape[-1] < FEW_CLASSES < min(shape[1:3])
+        if not comes_last:
+            return 1
     is_row = len(shape) <= 2 and not re.search(FEATURES, name.lower())
     return -1 if shape and shape[-1] > 1 and (is_named or is_row) else None

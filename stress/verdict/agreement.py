@@ -1,29 +1,28 @@
 """Judge how far a second model's outputs agree with a first one's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from stress.schema.answers import Agreement
-from stress.schema.plan import AGREEMENTS, Requirement
+from stress.schema.plan import AGREEMENTS, SHARES, Requirement
 from stress.schema.report import Finding, Report, RequirementResult
 from stress.verdict.outcome import Ending, Heading, make_report
 from stress.verdict.requirements import RELATIONS, requirement_finding
 from stress.verdict.standing import not_judged
 
+SAME_SCALE = 1.25
+
 
 def show_share(metric: str, value: float) -> str:
-    return f"{value:.6f}" if metric == "cosine" else f"{value:.1%}"
+    return format(value, {"cosine": ".6f", "error": ".3g"}.get(metric, ".1%"))
 
 
 def worst(agreement: Sequence[Agreement], metric: str) -> tuple[float, str] | None:
     """Over the outputs for which it means something, with that output's name."""
     each = ((getattr(output, metric), output.output) for output in agreement)
-    return min((pair for pair in each if pair[0] is not None), default=None)
-
-
-def has_one_answer(agreement: Sequence[Agreement]) -> bool:
-    return all(output.has_one_answer for output in agreement if output.top1 is not None)
+    pick = min if metric in SHARES else max
+    return pick((pair for pair in each if pair[0] is not None), default=None)
 
 
 def with_agreement(
@@ -34,29 +33,20 @@ def with_agreement(
     are_generated: bool,
 ) -> Report:
     """`lacking` names the first model's outputs that the second has no match for."""
-    model, findings, results = report.models[1].name, list(report.findings), []
-    if lacking:
-        reason = f"it has no output to compare with {', '.join(lacking[:8])}"
-        findings.append(not_judged(model, reason, "Export both with the same outputs."))
-    for each in required:
-        result, finding = judged(model, each, agreement, report.seconds)
-        if result.met and are_generated and each.metric != "cosine" and has_one_answer(agreement):
-            result = replace(result, met=False, judged=False)
-            reason = (
-                f"{each.text} was not judged, since {report.models[0].name} chose one class for "
-                "all generated inputs, and a model that always chose it would pass"
-            )
-            finding = not_judged(model, reason, "Give real inputs with --input.")
-        results.append(result)
-        findings += filter(None, [finding])
+    first, second = report.models
+    outcomes = [judged(second.name, each, agreement, report.seconds) for each in required]
+    findings = [*report.findings, *(finding for _, finding in outcomes if finding)]
+    doubts = [*blind_spots(agreement, {each.metric for each in required}, are_generated)]
+    if unmatched := [*lacking, *(a.output for a in agreement if a.other_shapes == a.samples)]:
+        reason = f"it has no output of the name and shape of {', '.join(unmatched[:8])}"
+        doubts = [(reason, "Export both with the same outputs.")]
+    findings += (not_judged(second.name, *doubt) for doubt in doubts)
     heading = Heading(report.plan, report.environment, report.folder, report.started)
-    again = make_report(heading, report.seconds, report.models, findings, Ending(over=True))
-    figures = [
-        f"{m} {show_share(m, found[0])}" for m in AGREEMENTS if (found := worst(agreement, m))
-    ]
-    summary = (
-        f"{', '.join(figures)} at the worst output" if len(agreement) > 1 else ", ".join(figures)
-    )
+    models = first, replace(second, distinct_inputs=0)  # they are the first one's
+    again = make_report(heading, report.seconds, models, findings, Ending(over=True))
+    shown = ((metric, worst(agreement, metric)) for metric in AGREEMENTS)
+    summary = ", ".join(f"{m} {show_share(m, found[0])}" for m, found in shown if found)
+    summary += " at the worst output" * (len(agreement) > 1)
     summary += "" if required else ", of which nothing was required"
     return replace(
         report,
@@ -64,10 +54,34 @@ def with_agreement(
         exit_code=again.exit_code,
         reason=f"{summary}; {again.reason}" if again.verdict == "pass" else again.reason,
         findings=again.findings,
-        requirements=(*report.requirements, *results),
+        requirements=(*report.requirements, *(result for result, _ in outcomes)),
         agreement=tuple(agreement),
         notes=tuple(note for note in report.notes if note.startswith("*")),  # it is no soak
     )
+
+
+def blind_spots(
+    agreement: Sequence[Agreement], metrics: set[str], are_generated: bool
+) -> Iterator[tuple[str, str]]:
+    """Ways in which a broken model could meet these requirements, each with its remedy."""
+    for each in agreement if metrics else ():
+        possible = [metric for metric in AGREEMENTS if getattr(each, metric) is not None]
+        held = metrics.intersection(possible)
+        if possible and not held:
+            remedy = f"Require {' or '.join(possible)} too."
+            yield f"no requirement covers {each.output!r}", remedy
+        elif held & {"top1", "top5"} and each.has_one_answer and are_generated:
+            reason = (
+                f"{each.output!r} has one class for all generated inputs, so top-1 proves nothing"
+            )
+            yield reason, "Give real inputs with --input."
+        elif "cosine" in held and "error" not in held and has_other_scale(each):
+            reason = f"{each.output!r} is {each.scale:.3g} times as large, which cosine cannot see"
+            yield reason, "Require a largest error too, as in 'error<0.1'."
+
+
+def has_other_scale(found: Agreement) -> bool:
+    return found.scale is not None and not 1 / SAME_SCALE < found.scale < SAME_SCALE
 
 
 def judged(

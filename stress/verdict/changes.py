@@ -40,9 +40,9 @@ class Change(NamedTuple):
 
 def obstacles(a: Report, b: Report) -> Iterator[str]:
     """Why a difference between these runs would say nothing about an upgrade."""
-    for side, report in (("first", a), ("second", b)):
+    for side, report in (("A", a), ("B", b)):
         if report.verdict in ("error", "interrupted") or not report.complete:
-            yield f"the {side} run has no verdict ({report.reason.rstrip('.')})"
+            yield f"run {side} has no verdict ({report.reason.rstrip('.')})"
     if {model.label for model in a.models} != {model.label for model in b.models}:
         yield "they ran different models or hosts"
     if (a.environment.cpu, a.environment.cpus) != (b.environment.cpu, b.environment.cpus):

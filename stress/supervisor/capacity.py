@@ -53,17 +53,24 @@ class CapacitySearch(RunInSteps):
         return report
 
     def confirm(self, report: Report) -> tuple[int, Report]:
-        """A queue takes time to build up, so a longer run may hold less than a short one."""
+        """A queue takes time to build up, so a longer run may hold less than a short one.
+
+        It may also hold more, where one stall failed the short one.
+        """
         streams, step = capacity.bounds(self.loads)[0], 0
         best: tuple[int, Report] | None = None
+        confirmed = set()
         while streams and self.may_go_on(report):
             report = self.try_load(streams, CONFIRMING_SHARE, "confirming")
+            confirmed.add(streams)
             best = (streams, report) if report.verdict == "pass" else best
             if not best:
                 streams, step = capacity.fewer(streams, step), step + 1
                 continue
             gap = (capacity.bounds(self.loads)[1] or 0) - best[0]
-            streams = best[0] + gap // 2 if gap > 1 and not self.has_used(LAST_SHARE) else 0
+            streams = best[0] + max(1, gap // 2)
+            if gap < 1 or streams in confirmed or self.has_used(LAST_SHARE):
+                break
         return best if best and self.may_go_on(report) else (0, report)
 
     def has_used(self, share: float) -> bool:

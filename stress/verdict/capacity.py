@@ -46,7 +46,8 @@ def first_guess(one_stream: Report) -> int:
 
 
 def bounds(loads: Sequence[Load]) -> tuple[int, int | None]:
-    """The most streams that held below the fewest that did not, and those."""
+    """The most streams that held below the fewest that did not, and those. A later try counts."""
+    loads = list({load.streams: load for load in loads}.values())
     too_many = min((load.streams for load in loads if not load.held), default=None)
     held = (load.streams for load in loads if load.held and load.streams < (too_many or math.inf))
     return max(held, default=0), too_many

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import pytest
+from msgspec.structs import replace
 from simulation import final_report, interval, simulated_run, ticks
 
 from stress.report.words import figures
@@ -12,6 +13,7 @@ from stress.schema.plan import Stage
 from stress.schema.report import Usage
 from stress.schema.units import MB
 from stress.supervisor.events import Measured, RunningOn, StageBegan
+from stress.verdict.drift import waiting_ns
 
 US, MS = 1000, 1000_000
 
@@ -80,6 +82,14 @@ def test_the_median_the_tail_and_the_throughput_are_each_judged(call_ns, severit
 
 def test_cheap_samples_first_are_no_slowdown():
     assert soak(60, lambda t: (10 if t % 5 < 0.3 else 50) * MS, uneven=True)[1].findings == ()
+
+
+@pytest.mark.parametrize(("waited_ms", "excused_ms"), [(400, 200), (0, 0)])
+def test_long_checks_do_not_hide_that_the_calls_waited_for_a_cpu(waited_ms, excused_ms):
+    """The calls take half of a second, and the checks the other half."""
+    times = {"cpu_ns": (1000 - waited_ms) * MS, "waited_ns": waited_ms * MS, "turn_waits_ns": 0}
+    seen = replace(interval(0, 1.0, {MS: 500}), **times)
+    assert waiting_ns(seen, 500 * MS, 0) == excused_ms * MS
 
 
 def test_a_busy_machine_is_named_and_hides_no_real_slowdown():

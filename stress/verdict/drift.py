@@ -229,4 +229,7 @@ def waiting_ns(interval: Interval, in_calls_ns: int, rivals: int) -> int:
     if interval.waited_ns is None:
         return off_cpu_ns
     # A rival that waits for a CPU may hold the GIL meanwhile, which looks like sleep here.
-    return min(off_cpu_ns, interval.turn_waits_ns + interval.waited_ns * (1 + rivals))
+    waits_ns = min(off_cpu_ns, interval.turn_waits_ns + interval.waited_ns * (1 + rivals))
+    # The CPU time of long checks hides the calls' waits, so give them at least their share.
+    share = min(1.0, in_calls_ns / max(1.0, interval.seconds * 1e9))
+    return max(waits_ns, int(interval.waited_ns * share))

@@ -90,6 +90,15 @@ def test_compare_gates_on_agreement_and_names_the_layer(cli, tmp_path):
     assert found["top1"] == (one.argmax(1) == other.argmax(1)).mean()
     assert result.report["models"][1]["audit"]["layers"][0]["node"] == "two"
     assert "| logits |" in (result.folder / "summary.md").read_text()
+    cli("compare", first, second, "--max-slowdown", 5).refused("--max-slowdown", "--require")
+
+
+def test_another_shape_on_one_input_is_the_largest_error():
+    meter = AgreementMeter("boxes")
+    meter.add(weights(3, 4), weights(3, 4))
+    assert meter.result().error == 0
+    meter.add(weights(3, 4), weights(2, 4))
+    assert meter.result().error > 1e38
 
 
 @pytest.mark.parametrize(("bias", "verdict"), [(0, "pass"), (1e6, "error")])

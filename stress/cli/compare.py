@@ -26,19 +26,16 @@ examples:
   modelstress compare cpu=m.onnx gpu=m.onnx --provider gpu:cuda
   modelstress compare monday/ tuesday/ wednesday/ --atol 1e-5"""
 EPILOG = "exit codes: 0 nothing failed or got worse, 1 something did, 2 it cannot be judged"
+RUN_LIMITS = {"max_slowdown": (10, "slower"), "max_memory_growth": (20, "larger")}
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("compare", USAGE, DESCRIPTION, EPILOG)
     parser.add_models()
-    for flag, default, what in (("slowdown", 10, "slower"), ("memory-growth", 20, "larger")):
+    for key, (default, what) in RUN_LIMITS.items():
         help = f"how much {what} the last run may be (default {default})"
         parser.group("runs").add_argument(
-            f"--max-{flag}",
-            type=checked(values.percent),
-            default=default,
-            metavar="PERCENT",
-            help=help,
+            f"--{key.replace('_', '-')}", type=checked(values.percent), metavar="PERCENT", help=help
         )
     parser.add_options(but=["compare", "schedule", "save_samples", "shmsize", "isolate"])
     parser.add_out()
@@ -50,6 +47,12 @@ def main(arguments: Sequence[str]) -> int:
     models = [path for path in paths if path.lower().endswith((".onnx", ".ort"))]
     if runs and models:
         raise InputError(f"{runs[0]} is a run, and {models[0]} a model. Name two of one kind.")
+    for key, (default, _) in RUN_LIMITS.items():
+        if getattr(args, key) is None:
+            setattr(args, key, default)
+        elif not runs:
+            flag = f"--{key.replace('_', '-')}"
+            raise InputError(f"{flag} is for comparing runs, and these are models. Use --require.")
     if not runs:
         return compare_models(paths, args)
     from stress.cli.compare_runs import compare_runs

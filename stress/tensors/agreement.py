@@ -8,7 +8,7 @@ from stress.schema.answers import Agreement
 from stress.tensors.types import Array, widened
 
 ERRORS_KEPT = 20_000  # of each sample, for the percentiles
-LARGEST = float(np.finfo(np.float32).max)  # in the place of NaN or infinity on one side
+LARGEST = float(np.finfo(np.float32).max)  # for another shape, or NaN or infinity on one side
 SCORES, FEATURES = "logit|prob|score|class|softmax|pred", "embed|hidden|feature|pool|state|box"
 LABELS = "label|class|ind|ids|mask|seg"  # in 8 or 16 bits, other integers are pixels or quantized
 MASKED = -5000.0  # a score below this rules its class out
@@ -32,6 +32,7 @@ class AgreementMeter:
         are_labels = first.dtype.kind in "OUb" or (first.dtype.kind in "iu" and are_whole)
         if first.shape != second.shape:
             self.other_shapes += 1
+            self.largest_error = LARGEST
             self.cosines += [] if are_labels else [0.0]
             axis = class_axis(self.output, first.shape)
             if are_labels:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from stress.planning.arguments import ModelArgument, plan_from_arguments
 from stress.planning.audits import BUDGET_S, audit_plan
 from stress.planning.comparisons import require_two
-from stress.planning.loads import require_streams
+from stress.planning.loads import SEARCH_S, require_streams
 from stress.runtime.environments import interpreter_for
 from stress.schema.errors import InputError
 from stress.schema.plan import Plan
@@ -54,7 +54,7 @@ def audit(*models: ModelArgument, out: Out = None, **options: Any) -> Report:
 
 def capacity(*models: ModelArgument, out: Out = None, **options: Any) -> Report:
     """The most streams, each of them every model at its `rate`. `duration` is the budget."""
-    options["duration"] = options.get("duration") or BUDGET_S
+    options["duration"] = options.get("duration") or SEARCH_S
 
     def job(plan: Plan) -> Job:
         require_streams(plan)
@@ -174,17 +174,7 @@ class Job:
 
 
 def write_reports(folder: RunFolder, report: Report) -> Report:
-    from stress.report.html import to_html
-    from stress.report.junit import to_junit
-    from stress.report.markdown import to_markdown
+    from stress.report.files import EXPORTERS
     from stress.storage.formats import to_json
 
-    return folder.finish(
-        report,
-        {
-            "report.json": to_json,
-            "junit.xml": to_junit,
-            "summary.md": to_markdown,
-            "report.html": to_html,
-        },
-    )
+    return folder.finish(report, {"report.json": to_json, **EXPORTERS})

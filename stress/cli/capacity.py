@@ -9,10 +9,9 @@ from stress.cli.execute import announce, execute
 from stress.cli.output import conclude, progress_bar
 from stress.cli.parser import Parser, checked
 from stress.planning.build import build_plan
-from stress.planning.loads import require_streams
+from stress.planning.loads import SEARCH_S, require_streams
 from stress.schema.units import parse_seconds
 from stress.storage.folder import RunFolder
-from stress.supervisor.capacity import BUDGET_S
 
 DESCRIPTION = """\
 Find the most streams that meet the requirements, with every output checked.
@@ -28,7 +27,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_models()
     help, seconds = "about how long to take (default 60s)", checked(parse_seconds)
     parser.add_argument(
-        "-d", "--duration", type=seconds, default=BUDGET_S, metavar="TIME", help=help
+        "-d", "--duration", type=seconds, default=SEARCH_S, metavar="TIME", help=help
     )
     parser.add_options(but=["count", "duration", "compare", "schedule", "save_samples"])
     parser.add_out()

@@ -9,9 +9,7 @@ from msgspec.structs import replace
 from stress.cli.output import conclude
 from stress.cli.parser import Parser
 from stress.cli.run import is_live
-from stress.report.html import to_html
-from stress.report.junit import to_junit
-from stress.report.markdown import to_markdown
+from stress.report.files import EXPORTERS
 from stress.schema.report import Report, Snapshot
 from stress.supervisor.stored_run import StoredRun, find_run
 from stress.verdict.outcome import as_still_going
@@ -20,7 +18,6 @@ DESCRIPTION = """\
 Open the dashboard on a run, which goes on undisturbed. RUN is its folder, and by
 default the newest in modelstress-runs. A killed run gets the reports that it lacks."""
 EPILOG = "exit codes: the run's own; for one that is still going, 1 if it has failed and else 0"
-EXPORTERS = {"report.html": to_html, "junit.xml": to_junit, "summary.md": to_markdown}
 
 
 def main(arguments: Sequence[str], dashboard: Callable[[Callable[[], Snapshot]], None]) -> int:

@@ -8,6 +8,8 @@ from stress.schema.errors import InputError
 from stress.schema.plan import FEWEST_CALLS_FOR, MAX_WORKERS, ModelPlan, Plan
 from stress.system.limits import cpu_budget
 
+SEARCH_S = 60.0
+
 
 def require_streams(plan: Plan) -> None:
     if unpaced := [model.name for model in plan.models if not model.rate]:

@@ -4,7 +4,7 @@ import time
 
 from msgspec.structs import replace
 
-from stress.planning.loads import load_flags, loaded
+from stress.planning.loads import SEARCH_S, load_flags, loaded
 from stress.schema.answers import Load
 from stress.schema.plan import Plan
 from stress.schema.report import Finding, Report, Snapshot
@@ -14,7 +14,6 @@ from stress.storage.formats import to_json
 from stress.supervisor.in_steps import RunInSteps, first_snapshot
 from stress.verdict import capacity
 
-BUDGET_S = 60.0
 KILLED = 9  # the number of SIGKILL, which Windows has no name for
 TRY_SHARE, SEARCH_SHARE, CONFIRMING_SHARE, LAST_SHARE = 0.04, 0.6, 0.2, 1.1  # of the budget
 
@@ -23,7 +22,7 @@ class CapacitySearch(RunInSteps):
     def __init__(self, plan: Plan, folder: RunFolder, words: list[str]) -> None:
         """The plan's duration is the budget, and `words` are one stream's command line."""
         super().__init__(plan, folder)
-        self.words, self.budget_s = words, plan.duration_s or BUDGET_S
+        self.words, self.budget_s = words, plan.duration_s or SEARCH_S
         self.loads: list[Load] = []
         self.began, self.activity = time.monotonic(), "starting"
 

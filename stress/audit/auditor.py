@@ -40,6 +40,7 @@ class Auditor:
         self.findings = Findings(self.experiments, self.surveyor, new_bundle, send)
         self.trace_until = 0.0  # after that, only a suspicion is traced
         self.false_leads = 0
+        self.audited: set[str] = set()  # the cases' labels
         self.has_random_outputs = False
         self.on_case: Callable[[Case], None] = lambda case: None
         self.run_model: Runner | None = None
@@ -48,6 +49,7 @@ class Auditor:
     def audit(self, case: Case) -> bool:
         """Returns whether the runtime takes this input."""
         self.on_case(case)
+        self.audited.add(case.label)
         self.surveyor.kinds_seen.clear()
         if (answers := case.answers) is None:
             try:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -79,6 +79,19 @@ def deep_audit(
             yield
 
 
+def further_audit(auditor: Auditor, cases: Iterable[Case], budget_s: float) -> Iterator[None]:
+    """Ordinary inputs, for a fault that only some have. Only a doubt is followed step by step."""
+    deadline, last_s = time.monotonic() + budget_s, 0.0
+    surveyor, auditor.trace_until = auditor.surveyor, 0.0
+    surveyor.deadline, surveyor.give_up_at, surveyor.new_kinds_only = deadline, math.inf, True
+    for case in cases:
+        if (began := time.monotonic()) + last_s > deadline or auditor.findings.found:
+            return
+        auditor.audit(case)
+        last_s = time.monotonic() - began
+        yield
+
+
 def look_for_variation(
     auditor: Auditor, case: Case, others: Sequence[Case], seconds: float
 ) -> Iterator[None]:
@@ -110,7 +123,7 @@ def survivors(
     waiting = [case for case in cases if all(map(is_plain_tensor, case.inputs.values()))]
     content = auditor.model.scope.content
     while waiting and time.monotonic() < deadline:
-        returned, crash = auditor.subject.apart(content, [c.inputs for c in waiting], limit_s)
+        returned, crash, _ = auditor.subject.apart(content, [c.inputs for c in waiting], limit_s)
         if crash:
             auditor.explain_crash(waiting[returned], crash)
         for case in waiting[:returned]:

@@ -35,15 +35,8 @@ class Subject(NamedTuple):
 
     def plain(self) -> "Subject":
         """Unoptimized, on one thread of the CPU."""
-        on_cpu = self.with_plan(
-            optimization="none",
-            provider="cpu",
-            provider_library=None,
-            provider_options={},
-            session_config={},
-            device_id=None,
-        )
-        return on_cpu._replace(settings=SessionSettings((CPU,), 1, False, throwaway=True))
+        settings = SessionSettings((CPU,), 1, False, throwaway=True)
+        return self._replace(model=self.model.unoptimized(), settings=settings)
 
     def load(self, content: bytes | None) -> Session:
         """With no content, the user's file."""

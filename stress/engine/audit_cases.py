@@ -1,14 +1,16 @@
 """The inputs that each of a model's files is audited on."""
 
+import itertools
+import random
 from collections.abc import Iterator
 
 from stress.audit.findings import Case
 from stress.graph.noise import with_noise_offset
 from stress.schema.facts import BATCH_PLACES, FIRST_NEW, sample_name
-from stress.tensors.types import Values
+from stress.tensors.types import Values, shapes_of
 from stress.workload.episodes import Step, Workload
 
-NEW_INPUTS = 2
+NEW_INPUTS, MOST_SHAPES = 2, 8
 
 
 class Cases:
@@ -26,7 +28,31 @@ class Cases:
         # A merged decoder reads its prompt in a branch of its own.
         has_branches = any("use_cache" in name for step in steps[:1] for name in step.inputs)
         required = [case._replace(is_required=True) for case in cases[: 1 + has_branches]]
-        return [*required, *(() if part else self.generated()), *cases[len(required) :]]
+        others = self.requiring_each_shape(cases)[len(required) :]
+        return [*required, *(() if part else self.generated()), *others]
+
+    def requiring_each_shape(self, cases: list[Case]) -> list[Case]:
+        """The shapes that the user listed. Files may have any number."""
+        if self.workload.stepper or self.workload.source.given:
+            return cases
+        firsts = {shapes_of(case.inputs): case for case in reversed(cases)}
+        required = {case.sample for case in list(firsts.values())[-MOST_SHAPES:]}
+        return [case._replace(is_required=case.sample in required) for case in cases]
+
+    def further(self, part: int, has_steady_answers: bool) -> Iterator[Case]:
+        """For the time that is left: the steps in the midst of episodes, and then new inputs."""
+        episodes = (episode.steps[1:-1] for episode in self.workload.rotated)
+        steps = [step for own in episodes for step in own if step.part == part]
+        for step in random.Random(0).sample(steps, len(steps)):
+            yield self.of_step(step, has_steady_answers)
+        if self.workload.new_inputs and not part:
+            yield from map(self.new_input, itertools.count(NEW_INPUTS))
+
+    def new_input(self, number: int) -> Case:
+        assert self.workload.new_inputs
+        sample = FIRST_NEW + (1 + number) * BATCH_PLACES
+        inputs = self.first_step(self.workload.new_inputs.build(sample))
+        return self.case(sample_name(sample), inputs)._replace(sample=sample)
 
     def without_baselines(self, part: int) -> list[Case]:
         if not self.workload.stepper:
@@ -40,13 +66,8 @@ class Cases:
             case = self.case("the first input that was generated", workload.first_rejected)
             yield case._replace(is_required=True)
         has_bytes = any(spec.dtype in ("int8", "uint8") for spec in workload.info.inputs)
-        for place in range(NEW_INPUTS) if workload.new_inputs else ():
-            assert workload.new_inputs
-            sample = FIRST_NEW + (1 + place) * BATCH_PLACES
-            case = self.case(
-                sample_name(sample), self.first_step(workload.new_inputs.build(sample))
-            )
-            yield case._replace(sample=sample, is_required=has_bytes and not place)
+        for number in range(NEW_INPUTS) if workload.new_inputs else ():
+            yield self.new_input(number)._replace(is_required=has_bytes and not number)
 
     def hard(self, part: int, number: int) -> list[Case]:
         """Only the first file's inputs are ours to choose."""

@@ -1,5 +1,6 @@
 """Audit a model that has its baselines, and explain one that the runtime refuses."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from stress.audit.auditor import Auditor
 from stress.audit.findings import Case
 from stress.audit.layers import rank_layers
-from stress.audit.schedule import deep_audit, quick_audit
+from stress.audit.schedule import deep_audit, further_audit, quick_audit
 from stress.audit.subject import Subject
 from stress.engine.audit_cases import Cases
 from stress.engine.cache_audit import CacheAudit
@@ -35,6 +36,10 @@ from stress.workload.episodes import Workload
 from stress.workload.failures import FailureLog
 
 QUICK_S, LEAST_QUICK_S = 1.0, 0.1  # for all models together, and for each
+# More inputs get this share of a deep audit's budget, or of a soak's length.
+FURTHER_SHARE, SOAK_SHARE, MOST_SOAK_S = 0.1, 0.02, 60.0
+OPEN_ENDED_S = 25.0  # somebody is waiting for such a run to begin
+TELL_EVERY_S = 0.1
 LAYERS_S, LAYER_SAMPLES = 2.0, 8
 DEEP_EPISODES = 4  # whose caches a deep audit looks at
 WRITTEN_PER_S = 300 * MB  # to trace a model, its weights are saved and read again
@@ -59,7 +64,7 @@ class ModelAudit:
         self.subject = Subject(model, own, self.calling, self.loading)
         self.parts = range(1 + len(model.decoders))
         self.cases = Cases(workload, hard_inputs=not context.plan.replay)
-        self.done, self.started = AuditInfo(), time.monotonic()
+        self.done, self.started, self.solo_s = AuditInfo(), time.monotonic(), 0.0
 
     def calling(self) -> AbstractContextManager[None]:
         if self.context.halted:
@@ -95,8 +100,9 @@ class ModelAudit:
         diagnosis = replace(failure.diagnosis, position=position)
         self.log.send(replace(failure, diagnosis=diagnosis, step=self.title, part=part))
 
-    def run(self, session: Session, load_s: float) -> None:
+    def run(self, session: Session, load_s: float, solo_s: float) -> None:
         """A graph that is too much for us must not end a soak. The verdict then says so."""
+        self.solo_s = solo_s
         try:
             with suppress(Halted):
                 self.audit_cache(session)
@@ -121,24 +127,44 @@ class ModelAudit:
         self.done = replace(self.done, cache=outcome)
 
     def audit(self, part: int, load_s: float) -> None:
-        plan, before = self.context.plan, self.done
+        before, told = self.done, 0.0
         if not (auditor := self.auditor(part)):
             self.done = replace(before, skipped="an .ort file does not hold the original graph")
             return
-        scope, cases = auditor.model.scope, self.cases.ordinary(part, not self.log.first_mismatch)
-        if plan.audit_s and cases:
-            budget_s = plan.audit_s / len(plan.models) / len(self.parts)
-            steps = deep_audit(auditor, cases, partial(self.cases.hard, part), budget_s, load_s)
-        elif all(auditor.plain.is_opaque(scope, node) and not node.bodies for node in scope.nodes):
-            steps = iter(())
-        else:
-            trace_s = load_s + self.workload.info.size / len(self.parts) / WRITTEN_PER_S
-            steps = quick_audit(auditor, cases, self.quick_budget_s() / len(self.parts), trace_s)
         try:
-            for _ in steps:
-                self.tell(added(before, auditor.coverage.info()))
+            for _ in self.steps(auditor, part, load_s):
+                if time.monotonic() > told + TELL_EVERY_S:
+                    told = time.monotonic()
+                    self.tell(added(before, auditor.coverage.info()))
         finally:
             self.done = added(before, auditor.coverage.info())
+
+    def steps(self, auditor: Auditor, part: int, load_s: float) -> Iterator[None]:
+        plan, scope, started = self.context.plan, auditor.model.scope, time.monotonic()
+        is_steady = not self.log.first_mismatch
+        cases = self.cases.ordinary(part, is_steady)
+        if plan.audit_s and cases:
+            budget_s = plan.audit_s / len(plan.models) / len(self.parts)
+            yield from deep_audit(auditor, cases, partial(self.cases.hard, part), budget_s, load_s)
+            further_s = min(FURTHER_SHARE * budget_s, started + budget_s - time.monotonic())
+        elif all(auditor.plain.is_opaque(scope, node) and not node.bodies for node in scope.nodes):
+            return
+        else:
+            trace_s = load_s + self.workload.info.size / len(self.parts) / WRITTEN_PER_S
+            yield from quick_audit(auditor, cases, self.quick_budget_s() / len(self.parts), trace_s)
+            further_s = self.soak_budget_s() / len(self.parts)
+        # An input that costs more than all of that time would hold the run up.
+        if further_s > (time.monotonic() - started) / max(1, auditor.coverage.inputs):
+            left = (case for case in cases if case.label not in auditor.audited)
+            further = itertools.chain(left, self.cases.further(part, is_steady))
+            yield from further_audit(auditor, further, further_s)
+
+    def soak_budget_s(self) -> float:
+        """A long soak can afford a longer audit."""
+        plan = self.context.plan
+        counted_s = plan.count and plan.count * self.solo_s
+        lengths = list(filter(None, (plan.duration_s, counted_s))) or [OPEN_ENDED_S]
+        return min(MOST_SOAK_S, SOAK_SHARE * min(lengths)) / len(plan.models)
 
     def compare_layers(self) -> None:
         if not (path := self.subject.model.compared_with) or self.workload.content:

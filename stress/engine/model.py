@@ -135,7 +135,7 @@ class Model:
         if self.checker:
             with running_on(self.cpus):
                 audit = self.new_audit(self.sessions.settings)
-                audit.run(self.sessions.of(0), self.sessions.load_ms / 1000)
+                audit.run(self.sessions.of(0), self.sessions.load_ms / 1000, self.solo_ms / 1000)
             gc.collect()  # its sessions are in cycles
             release_freed_memory()
 

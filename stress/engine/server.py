@@ -13,6 +13,7 @@ import numpy as np
 
 from stress.engine.context import Context
 from stress.engine.model import Model
+from stress.engine.recheck import Recheck
 from stress.engine.threads import run_workers
 from stress.engine.triage import gather_evidence
 from stress.runtime.ort import runtime_versions, share_arena
@@ -106,6 +107,8 @@ def perform(stage: Stage, models: list[Model], context: Context) -> None:
     for model in models:
         if stage.action == "audit":
             model.audit()
+        elif stage.action == "recheck":
+            Recheck(model).run()
         elif stage.action != "explain":
             model.advance(stage.action)
         elif model.failures.first_mismatch:

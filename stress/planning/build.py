@@ -69,6 +69,13 @@ def build_plan(
     for required in (r for model in plan.models for r in model.requirements if not compares):
         if required.is_about_agreement:
             raise InputError(f"{required.text} is about two models. Use `modelstress compare A B`.")
+    for model in plan.models:
+        for required in (r for r in model.requirements if r.metric == "throughput"):
+            if model.rate and required.limit >= model.rate:
+                raise InputError(
+                    f"{model.name}: {required.text} cannot be met at --rate {model.rate:g}. Drop "
+                    "it: a rate that is not held fails by itself."
+                )
     if "precision" in common and not any(draft.export for draft in drafts):
         raise InputError("--precision picks from a Hugging Face folder. Name one as the model.")
     return plan

@@ -57,6 +57,8 @@ def replay_plan(
         lacking.append(f"{failed.workers} workers. Give --workers {failed.workers}.")
     if failed.pin and not model.pin and not bundle.is_its_own:
         lacking.append("the CPUs that it was pinned to. Name others with --pin.")
+    if failure.phase == Phase.RECHECK.label:
+        lacking.append("the many inputs that came before it. Repeat the whole run instead.")
     to_reach = failure.inference if failure.phase.endswith("inference") else 0
     if failure.phase in ("clean-up", "between calls", "loading"):
         to_reach = bundle.inferences // failed.workers

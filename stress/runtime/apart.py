@@ -16,15 +16,18 @@ from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
 from stress.schema.plan import ModelPlan
 from stress.system.processes import die_with_parent, status_name
+from stress.tensors.differences import names_with_nan
 from stress.tensors.formats import write_npz
 from stress.tensors.types import Values
 
+SOUND = ".sound"
 KILLED = -9  # for lack of memory, which a large input may fairly cause
 
 
 class Trial(NamedTuple):
     returned: int  # from this many of the inputs
     crash: str | None  # how the process ended on the next one
+    sound: int  # of those that it returned from: with no error and no NaN
 
 
 def run_apart(
@@ -44,8 +47,9 @@ def run_apart(
             run = subprocess.run(command, input=job, capture_output=True, timeout=limit_s)
             status = run.returncode
         returned = sum(not file.exists() for file in files)
+        sound = sum(file.with_suffix(SOUND).exists() for file in files)
     has_crashed = returned < len(inputs) and status not in (0, 1, KILLED)
-    return Trial(returned, status_name(status) if has_crashed else None)
+    return Trial(returned, status_name(status) if has_crashed else None, sound)
 
 
 def main() -> None:
@@ -57,5 +61,7 @@ def main() -> None:
     session = Session(model, SessionSettings(find_providers(model), threads), content)
     for number in range(count):
         with np.load(file := Path(scratch, f"{number}.npz")) as saved, suppress(Exception):
-            session.run({name: saved[name] for name in session.input_names & set(saved)})
+            outputs = session.run({name: saved[name] for name in session.input_names & set(saved)})
+            if not names_with_nan(outputs):
+                file.with_suffix(SOUND).touch()
         file.unlink()

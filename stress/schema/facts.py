@@ -31,6 +31,7 @@ class Phase(IntEnum):
     CLEAN_UP = 8
     EXTRA_INFERENCE = 9  # unmeasured, to see whether a trend goes on
     AUDIT = 10
+    RECHECK = 11
 
     @property
     def label(self) -> str:
@@ -239,6 +240,7 @@ class Evidence(Struct, frozen=True):
     calls: int = 0
     on_first_call: int = 0  # mismatches on a session's very first call
     in_throwaway: bool = False  # the first mismatch was among the process's first calls
+    differs_from_fresh: bool = False  # in the recheck after the run
     overwrote: bool = False
     unwritten: bool = False
     holds_sample: int | None = None  # the wrong values are this other sample's baseline

@@ -19,9 +19,11 @@ from stress.supervisor.state import RunState
 from stress.system.memory import forget_peak
 from stress.system.sensors import describe_machine
 
+WINDING_DOWN: tuple[Action, ...] = ("explain", "recheck", "stop", "unload")
 # The stages that still run after a signal, and until how many seconds after it.
-GRACE_S: dict[Action, float] = {"audit": 3, "run": 3, "explain": 7, "stop": 7, "unload": 7}
-WINDING_DOWN = ("explain", "stop", "unload")
+GRACE_S: dict[Action, float] = {"audit": 3, "run": 3, **dict.fromkeys(WINDING_DOWN, 7)}
+# A recheck loads the model again, which may take this long, or this share of a long run.
+RECHECK_LOAD_S, RECHECK_LOAD_SHARE = 2.0, 0.1
 EXIT_S = 5.0
 # Between these stages: what we used to choose samples or to audit is not a model's memory.
 OWN_PEAK_ENDS = (("choose", "load"), ("unload", "load"), ("audit", "run"))
@@ -99,7 +101,20 @@ class Supervisor:
             models = [model for model in models if model in self.started]
         if stage.action == "explain":
             models = [model for model in models if self.state.model(model).mismatches]
+        if stage.action == "recheck":
+            models = list(filter(self.wants_recheck, models))
         return tuple(models)
+
+    def wants_recheck(self, index: int) -> bool:
+        """Only where it could change a pass. An open-ended run is halted as its normal end."""
+        model, is_cut_short = self.state.model(index), self.engines.halted and self.plan.bounded
+        if is_cut_short or model.state != "done" or model.mismatches or model.errors:
+            return False
+        if not (model.session and model.samples and model.samples.has_new_inputs):
+            return False
+        longest_s = max(RECHECK_LOAD_S, RECHECK_LOAD_SHARE * model.seconds)
+        had_new_inputs = model.distinct_inputs > model.samples.distinct or model.invalid_inputs
+        return bool(had_new_inputs) and model.session.load_ms / 1000 <= longest_s
 
     def perform(self, stage: Stage) -> None:
         self.monitor.tell(StageBegan(stage))
@@ -138,7 +153,7 @@ class Supervisor:
             monitor.tell(Signalled(self.signals[0]))
             engines.halt()
             self.slow_call_s = min(self.plan.timeout_s, 3 * self.usual_call_s())
-        if monitor.running_on:  # it has a limit of its own
+        if monitor.running_on or action == "recheck":  # these have limits of their own
             self.signalled_at = self.clock.t
         grace_s = GRACE_S[action] + self.slow_call_s if action in GRACE_S else 0
         insisted, waiting = len(self.signals) > 1, engines.busy or monitor.exiting

@@ -41,6 +41,7 @@ DOING = {
     "start": "taking baselines of",
     "audit": "auditing",
     "explain": "explaining the mismatch in",
+    "recheck": "rechecking",
     "stop": "stopping",
     "unload": "unloading",
 }

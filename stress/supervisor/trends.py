@@ -4,6 +4,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from stress.schema.messages import Interval
 from stress.schema.plan import ModelPlan, Plan
 from stress.schema.report import Environment, Finding, ModelReport, Usage
@@ -19,6 +21,7 @@ from stress.verdict.leaks import (
     Leak,
     held_by_episodes,
     leaks,
+    levelled_off,
 )
 from stress.verdict.slowdowns import slowdown
 from stress.verdict.standing import provisional
@@ -43,6 +46,7 @@ class EngineHistory:
         self.is_judged = True
         # A leak stops when its model does, so it is kept as it stood then.
         self.kept: dict[str, Leak] = {}
+        self.lasted: dict[str, Leak] = {}  # at any time, which made the live verdict a failure
 
     def add(self, usage: Usage, t: float) -> None:
         self.busy_s += t - self.t if self.was_busy else 0.001
@@ -69,6 +73,7 @@ class EngineHistory:
                 self.episode_bytes,
             )
             self.current, self.is_judged = leaks(history, plan), True
+            self.lasted |= {name: leak for name, leak in self.current.items() if leak.is_lasting}
 
     def keep(self, plan: Plan) -> None:
         self.judge(plan)
@@ -92,7 +97,12 @@ class Trends:
             episodes[plan.engine_of(index)] += held_by_episodes(model)
         self.engines = {n: EngineHistory(own, episodes[n]) for n, own in held.items()}
         self.running: set[tuple[int, int]] = set()
-        self.crowded = False
+        self.crowded = self.has_stray_threads = False
+        self.pool_sizes = {
+            n: (model.session.intra_threads if model.session else 0) or machine.cpus
+            for n, model in models.items()
+        }
+        self.cpus_explained: dict[tuple[int, int], float] = {}  # by each worker and its pool
         self.next_judgement = 0.0
         self.running_on_since: float | None = None
         self.extra_calls: Counter[int] = Counter()
@@ -105,6 +115,11 @@ class Trends:
         history.inference_count += interval.inferences
         history.reload_count += interval.reloads.count if interval.reloads else 0
         self.extra_calls[interval.model] += interval.inferences * interval.extra
+        if interval.seconds:
+            own_cpus = interval.cpu_ns / 1e9 / interval.seconds
+            self.cpus_explained[worker] = own_cpus * self.pool_sizes[interval.model]
+        if self.has_stray_threads:  # then the wait for a CPU is the runtime's own doing
+            interval = replace(interval, waited_ns=0)
         running, drifts = (
             len(self.running) + (worker not in self.running),
             self.drifts[interval.model],
@@ -119,7 +134,12 @@ class Trends:
 
     def observe(self, usage: dict[int, Usage], t: float, crowded: bool, all_waiting: bool) -> None:
         """With `all_waiting`, every worker stands at its start or its end."""
-        self.crowded = crowded
+        used = sum(each.cpu_percent for each in usage.values()) / 100
+        stray = used - sum(self.cpus_explained.get(worker, used) for worker in self.running)
+        self.crowded, self.has_stray_threads = (
+            crowded,
+            stray > self.machine.cpus / 2 and not crowded,
+        )
         busy = {self.plan.engine_of(model) for model, _ in self.running}
         is_due = t >= self.next_judgement or self.running_on_since is not None
         self.next_judgement = t + JUDGE_EVERY_S if is_due else self.next_judgement
@@ -174,6 +194,8 @@ class Trends:
                     found.append(leak.finding)
                 elif leak.is_growth:
                     found.append(provisional(leak.finding))
+            past = history.lasted.keys() - live.keys() - history.kept.keys()
+            found += (levelled_off(history.lasted[name].finding) for name in sorted(past))
         drifts = self.drifts.items()
         slowdowns = (slowdown(self.plan.models[n].name, each, ended) for n, each in drifts)
         return [*found, *filter(None, slowdowns)]

@@ -18,6 +18,7 @@ from stress.system.limits import allowed_cpus
 from stress.system.memory import allocated, count_mappings, memory_sizes
 
 SLOW_SENSORS_S = 5.0
+MOST_HELPERS = 16
 SHORTEST_CPU_READ_S = 0.2  # the system counts CPU time in steps of 10 ms
 
 
@@ -102,7 +103,9 @@ class Sensors:
     def usage_of(self, t: float, pid: int) -> Usage:
         sizes = memory_sizes(pid)
         with (process := self.process(pid)).oneshot():
-            resident = process.memory_info().rss
+            resident, children = process.memory_info().rss, children_of(process)
+            # A driver may keep its state, and its leak, in a helper process.
+            in_helpers = sum(allocated(memory_sizes(child)) for child in children[:MOST_HELPERS])
             return Usage(
                 round(t, 2),
                 resident,
@@ -110,20 +113,20 @@ class Sensors:
                 process.num_threads(),
                 getattr(process, "num_handles" if psutil.WINDOWS else "num_fds")(),
                 self.other_cpu_percent,
-                allocated(sizes) or resident,
+                (allocated(sizes) or resident) + in_helpers,
                 self.temperature,
                 self.clock,
                 address_space_bytes=sizes.get("VmSize"),
                 mappings=count_mappings(pid),
-                child_processes=count_children(process),
+                child_processes=len(children),
             )
 
 
-def count_children(process: psutil.Process) -> int:
+def children_of(process: psutil.Process) -> list[int]:
     # psutil has to read every process on the machine, where Linux can list a thread's children.
     if lists := list(Path(f"/proc/{process.pid}/task").glob("*/children")):
-        return sum(len(file.read_bytes().split()) for file in lists)
-    return len(process.children())
+        return [int(pid) for file in lists for pid in file.read_bytes().split()]
+    return [child.pid for child in process.children()]
 
 
 def hottest() -> float | None:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from stress.schema.answers import Agreement
 from stress.schema.plan import AGREEMENTS, SHARES, Requirement
 from stress.schema.report import Finding, Report, RequirementResult
+from stress.verdict.limits import disturbance_note
 from stress.verdict.outcome import Ending, Heading, make_report
 from stress.verdict.requirements import RELATIONS, requirement_finding
 from stress.verdict.standing import not_judged
@@ -56,7 +57,7 @@ def with_agreement(
         findings=again.findings,
         requirements=(*report.requirements, *(result for result, _ in outcomes)),
         agreement=tuple(agreement),
-        notes=tuple(note for note in report.notes if note.startswith("*")),  # it is no soak
+        notes=tuple(filter(None, [disturbance_note(report.models)])),  # the others are for a soak
     )
 
 

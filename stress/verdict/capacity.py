@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from stress.schema.answers import Capacity, Load
 from stress.schema.report import Report
 from stress.schema.units import counted
+from stress.verdict import limits
 
 MOST_STREAMS = 1_000_000
-OF_OVERLOAD = ("threshold", "slowdown")  # any other failure is a fault, and ends the search
 
 
 def load_of(report: Report, streams: int) -> Load:
@@ -28,8 +28,8 @@ def load_of(report: Report, streams: int) -> Load:
 
 
 def is_overloaded(report: Report) -> bool:
-    kinds = {finding.kind for finding in report.findings if finding.severity == "fail"}
-    return bool(kinds) and kinds <= set(OF_OVERLOAD)
+    """Any other failure is a fault, and ends the search."""
+    return {f.kind for f in report.findings if f.severity == "fail"} == {"threshold"}
 
 
 def first_guess(one_stream: Report) -> int:
@@ -63,13 +63,15 @@ def next_streams(loads: Sequence[Load]) -> int | None:
 
 def fewer(streams: int, setbacks: int) -> int:
     """After a longer run did not hold. Each setback doubles the step."""
-    return max(streams > 1, streams - math.ceil(streams * 0.04) * 2**setbacks)
+    return max(min(1, streams - 1), streams - math.ceil(streams * 0.04) * 2**setbacks)
 
 
 def with_capacity(report: Report, streams: int, loads: Sequence[Load], command: str) -> Report:
     """`report` is of the run that confirmed the answer or, for none, of the one that failed."""
     reason = f"it holds {counted(streams, 'stream')}" if streams else "one stream is too many"
-    notes = tuple(note for note in report.notes if "-d " not in note)  # here, -d is the budget
+    # Here -d is the budget, and a longer run is what the answer's command is for.
+    advice = limits.length_advice(report.plan, report.models)
+    notes = tuple(note for note in report.notes if note not in advice)
     if disturbed := sorted({load.streams for load in loads if load.disturbed}):
         notes += (
             f"Other programs took much of the CPU at {', '.join(map(str, disturbed))} streams, so "

@@ -29,9 +29,20 @@ def explain(seen: Evidence | None) -> Explanation:
     """The first rule that the evidence fits decides."""
     seen = seen or Evidence()
     rules: list[Callable[[Evidence], Explanation | None]]
-    rules = [overwrite, core, unset_memory, history, stale, random_operator, untried]
+    rules = [unseen_inputs, overwrite, core, unset_memory, history, stale, random_operator, untried]
     rules += [first_calls, threads, nondeterministic, lasting_state, only_among_workers]
     return next(filter(None, (rule(seen) for rule in rules)))
+
+
+def unseen_inputs(seen: Evidence) -> Explanation | None:
+    if not seen.differs_from_fresh:
+        return None
+    return Explanation(
+        "session-state",
+        "After the run, its session answered new inputs otherwise than a fresh session did. "
+        "During the run, each input had got the same answer twice.",
+        "Look for a cache that fills up, or that takes one input, shape or address for another.",
+    )
 
 
 def overwrite(seen: Evidence) -> Explanation | None:

@@ -48,7 +48,7 @@ def when(failure: Failure) -> str:
 def which_call(failure: Failure) -> str:
     if failure.phase in ("inference", "extra inference"):
         return f"{failure.phase} {failure.inference:,}"
-    if failure.phase in ("warm-up", "baseline"):
+    if failure.phase in ("warm-up", "baseline", "recheck"):
         return f"{failure.phase} call {failure.inference:,}"
     is_first_call = failure.phase == "choosing samples" and failure.inference
     return f"the process's call {failure.inference:,}" if is_first_call else failure.phase

@@ -56,7 +56,7 @@ def judge(seen: Observations) -> Report:
         notes.append(limits.harness_note(plan, models, seen.has_gil))
     report = make_report(seen.heading, t, models, findings, ending)
     if report.verdict == "pass" and not (plan.replay or plan.audit_s):
-        notes += limits.too_short(models), limits.coarse(models, plan)
+        notes += limits.length_advice(plan, models)
     if ending.refusal and report.verdict == "fail":
         notes.append(f"The run could not go on: {ending.refusal}")
     return replace(report, requirements=tuple(requirements), notes=tuple(filter(None, notes)))

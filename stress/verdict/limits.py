@@ -129,6 +129,11 @@ def disturbance_note(models: Sequence[ModelReport]) -> str | None:
     )
 
 
+def length_advice(plan: Plan, models: Sequence[ModelReport]) -> list[str]:
+    """What a longer run would add to a pass."""
+    return list(filter(None, (too_short(models), coarse(models, plan))))
+
+
 def too_short(models: Sequence[ModelReport]) -> str | None:
     measured = [model for model in models if model.seconds and model.inferences]
     parts, needed_s = [], LEAK_S

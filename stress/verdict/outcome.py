@@ -180,8 +180,9 @@ def audit_clause(plan: Plan, models: Sequence[ModelReport]) -> str:
     audits = {model.name: model.audit or AuditInfo() for model in models}
     left_out = [name for name, audit in audits.items() if not audit.against_plain]
     if len(left_out) == len(audits):
-        return "; first answers not audited"
-    text = f"; first answers audited{in_part(audits.values())}"
+        return "; answers not audited"
+    inputs = counted(sum(audit.inputs for audit in audits.values()), "input")
+    text = f"; answers to {inputs} audited{in_part(audits.values())}"
     text += f", but not those of {', '.join(left_out[:8])}" if left_out else ""
     return text + unaudited_caches(models)
 

@@ -12,6 +12,7 @@ from stress.verdict.standing import not_judged, provisional
 
 RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 UNSERVED_SHARE = 0.05
+SHARE_ALLOWED = {"max": 0.0} | {name: 1 / calls for name, calls in FEWEST_CALLS_FOR.items()}
 SETTLING_S = 2.0  # until then, a model's fastest call says little about how fast it can be
 DISTURBED = "while other programs took much of the CPU"
 
@@ -28,6 +29,8 @@ def judge_requirement(
     met = RELATIONS[required.relation](observed, required.limit)
     if not met and 0 < (gap := abs(observed - required.limit)) < required.limit / 100:
         shown += f" ({gap / required.limit:.3%} off)"  # rounding would hide it
+    if met and (unserved := unserved_beyond(required, model, plan)):
+        met, shown = False, f"{shown}, but {counted(unserved, 'request')} got no answer in time"
     if model.disturbed and required.metric != "memory":
         shown += f" {DISTURBED}"
     fewest = FEWEST_CALLS_FOR.get(required.metric, 0)
@@ -39,6 +42,19 @@ def judge_requirement(
         best_case(required, model, plan), required.limit
     )
     return replace(result, shown=shown, met=met, settled=ended or hopeless)
+
+
+def unserved_beyond(required: Requirement, model: ModelReport, plan: Plan) -> int:
+    """The requests that have no latency, if the limit is missed once they count as too slow."""
+    pacing, share = model.pacing, SHARE_ALLOWED.get(required.metric)
+    if not (pacing and pacing.rate_per_s and model.histogram) or share is None:
+        return 0
+    wanted = next(each for each in plan.models if each.name == model.name)
+    still_in_time = pacing.rate_per_s * required.limit / 1000 + wanted.workers * (wanted.burst or 1)
+    waiting = min(pacing.backlog, plan.count - model.inferences) if plan.count else pacing.backlog
+    unserved = pacing.dropped + max(0, waiting - math.ceil(still_in_time))
+    slow = unserved + model.histogram.count_above(required.limit)
+    return unserved if slow > share * (model.inferences + unserved) else 0
 
 
 def judge_tokens(required: Requirement, model: ModelReport, ended: bool) -> RequirementResult:

@@ -60,6 +60,7 @@ class FailureLog:
         self.mismatched_outputs: set[str] = set()  # in the first mismatch
         self.first_cpu: int | None = None
         self.kept_mismatches: list[tuple[Failure, Step, Values]] = []
+        self.first_invalid: dict[FailureKind, tuple[CallId, str]] = {}
         self.evidence = Evidence()
 
     def wrong(self, call: CallId, faults: list[Fault], actual: Values) -> bool:
@@ -115,6 +116,7 @@ class FailureLog:
 
     def invalid(self, call: CallId, kind: FailureKind, text: str) -> None:
         with self.lock:
+            self.first_invalid.setdefault(kind, (call, text))
             if self.has_room(f"invalid {kind}"):
                 bundle = self.save("invalid", {"inputs": call.step.inputs})
                 failure = failure_at(call, kind, None, bundle)

@@ -1,3 +1,3 @@
 """modelstress: a stress and soak tester for ONNX models."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

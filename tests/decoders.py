@@ -39,6 +39,21 @@ def plant(path, tensor, fault, at=0, size=0, only_the_output=False):
     return path
 
 
+def with_meaning(path):
+    """The faulty operator is then also a function that copies, which the audit can hold it to."""
+    model = onnx.load(path)
+    standard = [each for each in model.opset_import if not each.domain]
+    body, settings = (
+        [helper.make_node("Identity", ["in"], ["out"])],
+        ["fault", "at", "size", "work_us"],
+    )
+    model.functions.append(
+        helper.make_function("kit.faults", "Fault", ["in"], ["out"], body, standard, settings)
+    )
+    onnx.save(model, path)
+    return path
+
+
 def sample_decoder(folder, name="chat"):
     return shutil.copytree(SAMPLES / "decoder", folder / name)
 

@@ -12,11 +12,14 @@ from builders import doubler, weights, write_model
 from conftest import ROOT, wait_for, wait_until_measuring
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
+from simulation import final_report, simulated_run
 
 from stress.schema.answers import Load
+from stress.schema.report import Finding
 from stress.storage.agreement import while_the_tokens_agree
 from stress.tensors.agreement import AgreementMeter
-from stress.verdict.capacity import bounds, next_streams
+from stress.verdict.capacity import bounds, fewer, is_overloaded, next_streams
 
 QUICK = {"count": 10, "audit": False, "intra_threads": 1, "samples": 40}
 
@@ -189,7 +192,7 @@ def test_show_tells_a_live_run_from_a_killed_one_and_rebuilds_its_reports(cli, t
 
 
 def test_show_opens_a_run_of_the_first_release(cli):
-    result = cli("show", ROOT / "tests/stored/1", out=False)
+    result = cli("show", ROOT / "tests/stored/0.1.0", out=False)
     assert (result.code, result.out.splitlines()[-1]) == (1, "FAIL: reference in double")
 
 
@@ -198,3 +201,17 @@ def test_json_is_alone_on_standard_output_and_markdown_keeps_names_as_text(cli, 
     assert json.loads(result.out) == result.report
     assert result.err.splitlines()[-1].startswith("PASS")
     assert r"| a\_\<b\>\_\| |" in (result.folder / "summary.md").read_text()
+
+
+@pytest.mark.parametrize(("streams", "setbacks", "tried"), [(50, 0, 48), (20, 5, 1), (1, 0, 0)])
+def test_after_a_setback_the_search_tries_a_whole_number_of_streams(streams, setbacks, tried):
+    assert repr(fewer(streams, setbacks)) == repr(tried)
+
+
+def test_a_slowdown_ends_the_search_and_is_not_taken_for_overload():
+    def failing(*kinds):
+        findings = tuple(Finding(kind, "fail", "m", "") for kind in kinds)
+        return replace(final_report(simulated_run("m"), 1), findings=findings)
+
+    assert is_overloaded(failing("threshold"))
+    assert not is_overloaded(failing("threshold", "slowdown"))

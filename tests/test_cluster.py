@@ -12,6 +12,7 @@ import jsonschema
 import psutil
 import pytest
 from builders import doubler
+from combinations import check, seeds
 from conftest import ROOT, SAMPLES, wait_for, wait_until_measuring
 from decoders import encoder_decoder, stream
 from distributed import Client, Security
@@ -83,6 +84,11 @@ def test_a_clean_run_has_a_row_per_host_and_model(cli, dask):
     assert [m["histogram"]["count"] for m in report["combined"]] == [120] * 5
     assert "share one machine" in result.out
     assert not list(dask.folder.rglob("*.onnx"))
+
+
+@pytest.mark.parametrize("seed", seeds(2, first=301))
+def test_features_in_combination(cli, dask, library, seed):
+    check(cli, library, seed, "--cluster", dask.address)
 
 
 def test_hosts_run_the_same_episodes(cli, dask, tmp_path):

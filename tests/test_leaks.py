@@ -108,6 +108,7 @@ def test_real_leaks_of_every_resource_are_found_and_named(cli, fault):
         "d": (fault("reserve_leak", "d", at=200, size=40 * MB), "address space"),
         "e": (fault("unjoined_leak", "e", at=100), "address space"),
         "f": (fault("zombie_leak", "f", at=200), "child processes"),
+        "g": (fault("helper_leak", "g", at=100, size=100_000), "memory grows"),
     }
     models = [arguments[0] for arguments, _ in planted.values()]
     healthy = fault("plateau", "healthy", size=100 * MB)

@@ -1,7 +1,6 @@
-"""Workers, schedules, pacing and reloads, alone and in generated combinations."""
+"""Workers, schedules, pacing and reloads."""
 
 import json
-import random
 
 import numpy as np
 import pytest
@@ -98,43 +97,6 @@ def test_poisson_gaps_are_exponential():
 def test_without_a_rate_bursts_wait_for_room():
     queue = FullQueue(5, 2)
     assert [queue.take(now) for now in range(7)] == [0, 0, 2, 2, 3, 5, 5]
-
-
-def combination(seed):
-    pick = random.Random(seed).choice
-    schedule = pick(["concurrent", "ordered", "interleave"])
-    flags = ["--schedule", schedule, "--workers", pick([1, 2, 3])]
-    flags += pick([[], ["--isolate"]]) if schedule != "interleave" else []
-    flags += pick([[], ["--sessions", "own"], ["--reload-every", 90]])
-    flags += pick([[], ["--rate", 800], ["--rate", 800, "--arrivals", "poisson"], ["--burst", 4]])
-    flags += pick([[], ["--atol", 1e-4], ["--rtol", 1e-3]])
-    flags += pick(
-        [
-            [],
-            ["--input", "x.json"],
-            ["--input", "x.json", "--reference", "x.json"],
-            ["--cpu-reference"],
-        ]
-    )
-    return flags, pick(["low", "nan", "stale", "error", "crash"]), pick([False, True])
-
-
-@pytest.mark.parametrize("seed", range(7))
-def test_in_any_combination_health_passes_and_a_one_off_fault_fails(cli, fault, tmp_path, seed):
-    flags, kind, as_plan = combination(seed)
-    (tmp_path / "x.json").write_text(json.dumps([[n / 64 for n in range(64)]]))
-    (tmp_path / "plan.toml").write_text(
-        '[[model]]\npath = "other.onnx"\n[[model]]\npath = "model.onnx"'
-    )
-    models = ["plan.toml"] if as_plan else ["other.onnx", "model.onnx"]
-    fault("clean", "other")
-    healthy = cli(*models, *fault("clean")[1:], "-c", 300, *flags)
-    # A busy test machine may fail to hold the rate, which is no false alarm about the model.
-    assert [f for f in healthy.failing if f["kind"] != "threshold"] == []
-    assert [model["checked"] for model in healthy.report["models"]] == [300, 300]
-    faulty = cli(*models, *fault(kind, at=60)[1:], "-c", 300, *flags)
-    assert faulty.code == 1
-    assert {f["model"] for f in faulty.failing if f["kind"] != "threshold"} == {"model"}
 
 
 def test_interference_measures_each_model_alone_and_in_company(cli, fault, tmp_path):

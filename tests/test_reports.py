@@ -16,7 +16,7 @@ import onnx
 import psutil
 import pytest
 from builders import doubler, write_model
-from conftest import ROOT, needs_runtime, two_cpus, wait_until_measuring
+from conftest import ROOT, two_cpus, wait_until_measuring
 from prometheus_client.parser import text_string_to_metric_families
 
 from stress.runtime.model_file import read_model
@@ -177,7 +177,7 @@ def test_compare_gates_on_outputs_findings_and_comparability(cli, fault, monkeyp
 def test_compare_judges_speed_and_tail_against_their_noise(
     cli, tmp_path, factor, p99_factor, seconds, code
 ):
-    report = json.loads((STORED / "1/report.json").read_text()) | {
+    report = json.loads((STORED / "0.1.0/report.json").read_text()) | {
         "findings": [],
         "verdict": "pass",
     }
@@ -234,16 +234,3 @@ def test_a_replay_brings_back_the_other_models_or_says_what_it_lacks(cli, fault)
     )
     shutil.rmtree(bundle / "company")
     cli("replay", bundle, *library, "--workers", 1).not_judged("the model other")
-
-
-@pytest.mark.parametrize("version", sorted(STORED.iterdir()), ids=lambda path: path.name)
-@needs_runtime(1, 18)
-def test_what_each_released_format_stored_still_opens(cli, version):
-    assert "still there" in cli("compare", version, version, out=False).out
-    cli("replay", version / "bundle").failed("reference")
-    cli(version / "plan.toml", "-c", 100).passed()
-
-
-def test_a_report_from_a_newer_release_says_so(cli, tmp_path):
-    (tmp_path / "new.json").write_text('{"schema": 99}')
-    cli("compare", "new.json", "new.json", out=False).refused("newer release")

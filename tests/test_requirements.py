@@ -99,3 +99,22 @@ def test_strict_fails_on_a_warning(cli, tmp_path):
     model = write_model(tmp_path / "m.onnx", "(float[8] x) => (float[8] y) { y = Sub(x, x) }")
     cli(model, "-c", 5, "--strict").failed("weak-check")
     cli(doubler(tmp_path), "-c", 5, "--strict").passed()
+
+
+@pytest.mark.parametrize(
+    ("rule", "unserved", "plan", "met"),
+    [
+        ("p99<20ms", {"dropped": 30}, {}, False),
+        ("p99<20ms", {"dropped": 5}, {}, True),
+        ("p90<20ms", {"dropped": 30}, {}, True),
+        ("max<20ms", {"dropped": 1}, {}, False),
+        ("p99<20ms", {"backlog": 30}, {}, False),
+        ("p99<1s", {"backlog": 30}, {}, True),
+        ("p99<20ms", {"backlog": 30}, {"count": 1000}, True),
+    ],
+)
+def test_a_request_that_got_no_answer_counts_as_too_slow(rule, unserved, plan, met):
+    ((required,),) = requirement(rule).values()
+    state = simulated_run([ModelPlan("m", "m.onnx", rate=100, requirements=(required,))], **plan)
+    state.apply(interval(0, 10, MS, "done", queued=histogram({MS: 1000}), **unserved), 10)
+    assert [result.met for result in final_report(state, 10).requirements] == [met]

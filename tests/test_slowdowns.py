@@ -18,7 +18,7 @@ from stress.verdict.drift import waiting_ns
 US, MS = 1000, 1000_000
 
 
-def soak(seconds, call_ns, waited=lambda t: 0, others=lambda t: 0, uneven=False):
+def soak(seconds, call_ns, waited=lambda t: 0, others=lambda t: 0, uneven=False, cpu=lambda t: 100):
     """`call_ns` gives each moment's call time, or a mix of them with their shares."""
     state = simulated_run("m")
     session = SessionInfo("CPU", {}, 1, 1, True, 1, 1, True, (), (), "", uneven=uneven)
@@ -30,7 +30,7 @@ def soak(seconds, call_ns, waited=lambda t: 0, others=lambda t: 0, uneven=False)
         mix = call_ns(t) if isinstance(call_ns(t), dict) else {call_ns(t): 1}
         calls = max(1, (t - last) * 1e9 / sum(ns * share for ns, share in mix.items()))
         counts = {ns: round(calls * share) for ns, share in mix.items()}
-        state.apply(Measured({0: Usage(t, MB, 100, 1, 1, others(t))}), t)
+        state.apply(Measured({0: Usage(t, MB, cpu(t), 1, 1, others(t))}), t)
         state.apply(interval(0, t - last, counts, waited=waited(t), extra=extra), t)
 
     for last, t in pairwise([0, *ticks(seconds)]):
@@ -111,3 +111,14 @@ def test_live_it_is_at_risk_and_fails_once_it_has_lasted():
 def test_a_real_slowdown_just_before_the_end_is_confirmed_by_running_on(cli, fault):
     slowing = [*fault("slow_after", at=1500, size=20_000, work_us=500), "-d", "2s"]
     assert "times as long" in cli(*slowing).failed("slowdown")["message"]
+
+
+@pytest.mark.parametrize("start", [1, 9])
+def test_a_wait_for_the_runtimes_own_stray_threads_is_no_excuse(start):
+    def later(before, after):
+        return lambda t: after if t > start else before
+
+    starved = {"call_ns": later(20 * US, 120 * US), "waited": later(0, 5 / 6)}
+    (finding,) = soak(10, **starved, cpu=later(100, 200))[1].findings
+    assert (finding.kind, finding.severity) == ("slowdown", "fail")
+    assert not soak(10, **starved, cpu=later(100, 17), others=later(0, 183))[1].findings

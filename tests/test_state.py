@@ -1,6 +1,7 @@
 """Long runs, simulated through the code that a real one uses."""
 
 import json
+from itertools import pairwise
 
 from simulation import final_report, interval, simulated_run
 
@@ -8,6 +9,7 @@ from stress.schema.report import Usage
 from stress.schema.series import CAPACITY
 from stress.schema.units import MB
 from stress.storage.folder import RunFolder
+from stress.storage.intervals import IntervalLog
 from stress.supervisor.events import Measured
 
 WEEK = 7 * 86400
@@ -55,3 +57,18 @@ def test_a_run_that_measured_nothing_is_never_a_pass():
     state = simulated_run("ab")
     state.apply(interval(0, 1, 2**17, "done"), 1)
     assert final_report(state, 1).verdict == "error"
+
+
+def test_the_intervals_stay_under_their_limit_and_keep_the_whole_history(tmp_path):
+    log = IntervalLog(file := tmp_path / "intervals.jsonl", limit=40_000)
+    for t in range(20_000):
+        row = {"name": "m", "mismatches": int(t >= 77), "max_ms": 900 if t == 1234 else 1}
+        log.append({"t": t, "models": [row]})
+        assert log.file.tell() <= 40_000
+    log.close()
+    lines = list(map(json.loads, file.read_text().splitlines()))
+    times = [line["t"] for line in lines]
+    assert times[-100:] == list(range(19_900, 20_000))
+    assert all(0 < later - earlier < 400 for earlier, later in pairwise([-1, *times]))
+    (peak,) = (line["t"] for line in lines if line["models"][0]["max_ms"] == 900)
+    assert (1234 <= peak < 1634, list(tmp_path.iterdir())) == (True, [file])

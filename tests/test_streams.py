@@ -116,6 +116,20 @@ def test_a_state_follows_the_batch_of_a_file_and_chunks_may_overlap(cli, tmp_pat
     assert saved["x"][1, 0, 0] == 448 / 1024
 
 
+@pytest.mark.parametrize(
+    ("options", "chunk"), [({}, 576), ({"sample_rate": 8000}, 288), ({"overlap": 0}, 512)]
+)
+def test_sileros_interface_gets_its_overlap_unasked(tmp_path, options, chunk):
+    text = """(float[?,?] input, float[2,?,4] state, int64 sr) => (float[?,?] y, float[2,?,4] stateN)
+        { y = Neg(input) stateN = Cos(state) }"""
+    soundfile.write(sound := tmp_path / "a.wav", np.arange(1000) / 1024, 16000, "FLOAT")
+    model, saved = write_model(tmp_path / "m.onnx", text), tmp_path / "saved"
+    modelstress.run(
+        model, input=sound, save_samples=saved, count=1, out=tmp_path / "run", **options
+    )
+    assert np.load(saved / "m/inputs/0000.npz")["input"].shape[-1] == chunk
+
+
 def test_a_stream_is_not_cut_under_its_reference_and_an_overflow_is_named(tmp_path):
     model, kept = stream(tmp_path / "m.onnx", update="Exp(sum)"), tmp_path / "kept"
     report = modelstress.run(model, count=1, save_samples=kept, audit=False, out=tmp_path / "a")

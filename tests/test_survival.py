@@ -100,7 +100,7 @@ def test_isolated_models_outlive_a_neighbour(cli, fault, kind):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_to_the_group_interrupts_a_bounded_run(cli, tmp_path, number):
-    process = cli.start(doubler(tmp_path), "-d", "1h", start_new_session=True)
+    process = cli.start(doubler(tmp_path), "-d", "1h", "--no-audit", start_new_session=True)
     wait_until_measuring(process)
     os.killpg(process.pid, number)
     result = cli.finish(process)

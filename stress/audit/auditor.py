@@ -14,7 +14,7 @@ from stress.audit.rounding import Judge, is_close, precision_of
 from stress.audit.shrinking import Shown, runnable
 from stress.audit.subject import Runner, Subject
 from stress.audit.survey import Survey, Surveyor, Suspect
-from stress.audit.symptoms import Experiments, Sighting
+from stress.audit.symptoms import Experiments, Observed
 from stress.graph.pieces import Piece, PlacedNode, Scope
 from stress.schema.facts import Failure
 from stress.schema.units import MB
@@ -67,18 +67,18 @@ class Auditor:
 
     def explain_error(self, case: Case) -> bool:
         """Returns whether the runtime is to blame."""
-        if sighting := self.experiments.error(self.subject, self.model, case.inputs):
+        if observed := self.experiments.error(self.subject, self.model, case.inputs):
             values = self.plain.all_tensors(self.model, case.inputs)
-            shown = Shown(self.model, sighting)
+            shown = Shown(self.model, observed)
             self.findings.report(self.subject, self.experiments.error, shown, values, case)
-        return bool(sighting)
+        return bool(observed)
 
     def audit_with(self, subject: Subject, case: Case) -> None:
         """Under other settings, end to end."""
         wrong_answer = self.experiments.wrong_answer
-        if sighting := wrong_answer(subject, self.model, case.inputs):
+        if observed := wrong_answer(subject, self.model, case.inputs):
             values = self.plain.all_tensors(self.model, case.inputs)
-            self.findings.confirm(subject, wrong_answer, Shown(self.model, sighting), values, case)
+            self.findings.confirm(subject, wrong_answer, Shown(self.model, observed), values, case)
 
     def explain_crash(self, case: Case, ending: str) -> None:
         """Nodes run here only once they are known to lie before the one that crashes."""
@@ -86,7 +86,7 @@ class Auditor:
         if "crash" in self.findings.symptoms:
             return
 
-        def shows(count: int) -> Sighting | None:
+        def shows(count: int) -> Observed | None:
             piece = scope.cut(scope.nodes[:count])
             return (
                 crash(self.subject, piece, case.inputs)
@@ -96,16 +96,16 @@ class Auditor:
 
         counts = range(1, len(scope.nodes) + 1)
         sound = bisect_left(counts, True, key=lambda count: bool(shows(count)))
-        if sound == len(counts) or not (sighting := shows(sound + 1)):
-            shown = Shown(self.model, Sighting("crash", text=ending))
+        if sound == len(counts) or not (observed := shows(sound + 1)):
+            shown = Shown(self.model, Observed("crash", text=ending))
             self.findings.save(self.subject, shown, case.inputs, Cure("kernel"), case)
             return
         values = self.plain.all_tensors(Piece(scope, scope.nodes[:sound], []), case.inputs)
-        shown = Shown(scope.cut(scope.nodes[: sound + 1]), sighting)
+        shown = Shown(scope.cut(scope.nodes[: sound + 1]), observed)
         if (alone := runnable(scope, {scope.nodes[sound]}, values)) and (
-            sighting := crash(self.subject, alone, alone.inputs_from(values))
+            observed := crash(self.subject, alone, alone.inputs_from(values))
         ):
-            shown = Shown(alone, sighting)
+            shown = Shown(alone, observed)
         self.findings.report(self.subject, crash, shown, values, case)
 
     def examine(self, piece: Piece, inputs: Values, answers: Values, case: Case) -> None:
@@ -193,8 +193,8 @@ class Auditor:
                 return
         if case.is_hard:  # the model's annotations may rightly rule such an input out
             self.judge.undecided.update(piece.nodes)
-        elif sighting := self.experiments.weigh(piece, inputs, answers):
-            shown = Shown(piece, sighting._replace(text=ONLY_AS_GIVEN))
+        elif observed := self.experiments.weigh(piece, inputs, answers):
+            shown = Shown(piece, observed._replace(text=ONLY_AS_GIVEN))
             cure = no_cure(self.subject)
             self.findings.save(self.subject, shown, piece.inputs_from(inputs), cure, case)
 

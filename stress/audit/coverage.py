@@ -7,24 +7,24 @@ from stress.graph.pieces import PlacedNode, Scope
 from stress.schema.audits import AuditInfo
 
 CHART_POINTS = 200
-Place = tuple[int, ...]
+NodePlace = tuple[int, ...]
 
 
 class Coverage:
     def __init__(self, root: Scope, plain: Plain) -> None:
         self.plain = plain
         self.order = {place: n for n, place in enumerate(self.places_in(root, root.nodes, True))}
-        self.against_plain: set[Place] = set()
-        self.locally: set[Place] = set()
-        self.against_reference: set[Place] = set()
-        self.compared: set[Place] = set()  # these two are of the input under way
-        self.compared_locally: set[Place] = set()
+        self.against_plain: set[NodePlace] = set()
+        self.locally: set[NodePlace] = set()
+        self.against_reference: set[NodePlace] = set()
+        self.compared: set[NodePlace] = set()  # these two are of the input under way
+        self.compared_locally: set[NodePlace] = set()
         self.errors = [0.0] * min(CHART_POINTS, len(self.order))
         self.inputs = self.hard_inputs = 0
 
     def places_in(
         self, scope: Scope, nodes: Iterable[PlacedNode], every_branch: bool = False
-    ) -> Iterator[Place]:
+    ) -> Iterator[NodePlace]:
         """Of these nodes, and of those inside them that have run."""
         for node in nodes:
             for inner in self.plain.inner_scopes(scope, node).values():
@@ -36,7 +36,7 @@ class Coverage:
         """A comparison that settled nothing is no audit, for a node or for those inside it."""
         unsettled = {node.place for node in undecided}
 
-        def settled(places: set[Place]) -> set[Place]:
+        def settled(places: set[NodePlace]) -> set[NodePlace]:
             return {p for p in places if unsettled.isdisjoint(p[: n + 1] for n in range(len(p)))}
 
         self.against_plain |= settled(self.compared | self.compared_locally)

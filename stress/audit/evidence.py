@@ -20,14 +20,14 @@ MOST_SKETCHED, MOST_NEIGHBOURS = 16, 4
 
 
 def write_evidence(folder: Path, subject: Subject, shown: Shown, inputs: Values) -> None:
-    piece, sighting = shown
-    expected, allowed = sighting.dispute.expected, sighting.dispute.allowed
+    piece, observed = shown
+    expected, allowed = observed.dispute.expected, observed.dispute.allowed
     model = piece.to_model(inputs, {n: v for n, v in expected.items() if isinstance(v, np.ndarray)})
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MINIMAL_MODEL).write_bytes(model.SerializeToString())
     write_npz(folder / MINIMAL_INPUTS, inputs)
     # With no independent answer, the script holds the runtime to its own first one.
-    known = {n: v for n, v in expected.items() if sighting.right and isinstance(v, np.ndarray)}
+    known = {n: v for n, v in expected.items() if observed.right and isinstance(v, np.ndarray)}
     precision = precision_of(piece.scope, piece.nodes, known.values(), subject.settings.on_device)
     gaps = {
         n: allowed[n]
@@ -49,8 +49,8 @@ def settings_of(subject: Subject, shown: Shown) -> str:
         node.proto.domain not in KNOWN_DOMAINS or node.bodies for node in shown.piece.nodes
     )
     settings = {
-        "SYMPTOM": shown.sighting.symptom,
-        "RUNS": RUNS.get(shown.sighting.symptom, 1),
+        "SYMPTOM": shown.observed.symptom,
+        "RUNS": RUNS.get(shown.observed.symptom, 1),
         "LEVEL": f"ORT_{LEVELS[model.optimization]}",
         "THREADS": subject.settings.intra_threads,
         "CONFIG": model.session_config,

@@ -12,7 +12,7 @@ from stress.audit.plain import arguments_of
 from stress.audit.shrinking import LARGEST_WEIGHTS, Shown, shrink, widenings
 from stress.audit.subject import Subject
 from stress.audit.survey import Surveyor, Suspect, bodies_run
-from stress.audit.symptoms import REFERENCE, Experiment, Experiments, Sighting, error_of
+from stress.audit.symptoms import REFERENCE, Experiment, Experiments, Observed, error_of
 from stress.graph.pieces import Piece
 from stress.schema.audits import Diagnosis, Symptom
 from stress.schema.facts import Failure, FailureKind, Phase
@@ -81,23 +81,23 @@ class Findings:
         self, subject: Subject, experiment: Experiment, suspect: Suspect, case: Case
     ) -> bool:
         piece, values = suspect
-        if not (sighting := experiment(subject, piece, piece.inputs_from(values))):
+        if not (observed := experiment(subject, piece, piece.inputs_from(values))):
             return False
-        self.confirm(subject, experiment, Shown(piece, sighting), values, case)
+        self.confirm(subject, experiment, Shown(piece, observed), values, case)
         return True
 
     def confirm(
         self, subject: Subject, experiment: Experiment, shown: Shown, values: Values, case: Case
     ) -> None:
         """A wrong answer that comes and goes needs another experiment to be shrunk with."""
-        (piece, sighting), inputs = shown, shown.piece.inputs_from(values)
+        (piece, observed), inputs = shown, shown.piece.inputs_from(values)
         again = (experiment(subject, piece, inputs) for _ in range(STEADY_RUNS - 1))
-        if sighting.symptom != "wrong" or all(again):
+        if observed.symptom != "wrong" or all(again):
             self.report(subject, experiment, shown, values, case)
         elif varying := self.repeats(subject, piece, inputs):
             self.report(subject, self.repeats, Shown(piece, varying), values, case)
         elif not (case.is_hard and is_unspecified(shown, values)):
-            shown = Shown(piece, sighting._replace(text=SEEN_ONCE))
+            shown = Shown(piece, observed._replace(text=SEEN_ONCE))
             self.save(subject, shown, inputs, Cure("nondeterministic"), case)
 
     def report(
@@ -127,16 +127,16 @@ class Findings:
 
         def cures(piece: Piece, values: Values, other: Subject) -> bool:
             inputs = piece.inputs_from(values)
-            is_shown = shown.sighting.symptom != "error" and experiment(other, piece, inputs)
+            is_shown = shown.observed.symptom != "error" and experiment(other, piece, inputs)
             return not (is_shown or error_of(other, piece, inputs))
 
-        def with_the_same_cure(subject: Subject, piece: Piece, inputs: Values) -> Sighting | None:
-            sighting = experiment(subject, piece, inputs)
+        def with_the_same_cure(subject: Subject, piece: Piece, inputs: Values) -> Observed | None:
+            observed = experiment(subject, piece, inputs)
             return (
-                sighting if sighting and cure.cured and cures(piece, inputs, cure.cured) else None
+                observed if observed and cure.cured and cures(piece, inputs, cure.cured) else None
             )
 
-        symptom, cures_it_all = shown.sighting.symptom, partial(cures, shown.piece, values)
+        symptom, cures_it_all = shown.observed.symptom, partial(cures, shown.piece, values)
         cure = find_cure(subject, symptom, partial(cures, least.piece, inner))
         # Shrinking can slip from one fault to another, whose cure would not help this model.
         has_slipped = cure.cured and not cures_it_all(cure.cured)
@@ -150,29 +150,29 @@ class Findings:
     ) -> WithValues:
         """It goes on into a subgraph or function, if that shows the fault too."""
 
-        def test(piece: Piece) -> Sighting | None:
+        def test(piece: Piece) -> Observed | None:
             return experiment(subject, piece, piece.inputs_from(values))
 
-        if shown.piece.is_the_model and (sighting := test(piece := shown.piece.scope.whole())):
-            shown = Shown(piece, sighting)
+        if shown.piece.is_the_model and (observed := test(piece := shown.piece.scope.whole())):
+            shown = Shown(piece, observed)
         shown = shrink(shown, values, test, SHRINK_S)
         (node, *others), scope = shown.piece.nodes, shown.piece.scope
-        if others or shown.sighting.symptom == "crash":
+        if others or shown.observed.symptom == "crash":
             return shown, values
         with suppress(Exception):
             arguments = arguments_of(scope, node, values)
             given = shown.piece.inputs_from(values)
             for body, inputs in bodies_run(self.experiments.plain, scope, node, given, arguments):
-                if sighting := experiment(subject, body, body.inputs_from(inputs)):
+                if observed := experiment(subject, body, body.inputs_from(inputs)):
                     inner = self.experiments.plain.all_tensors(body, inputs)
-                    return self.smallest(subject, experiment, Shown(body, sighting), inner)
+                    return self.smallest(subject, experiment, Shown(body, observed), inner)
         return shown, values
 
     def save(self, subject: Subject, shown: Shown, inputs: Values, cure: Cure, case: Case) -> None:
-        piece, sighting = shown
+        piece, observed = shown
         self.found.add(frozenset(node.op for node in piece.nodes))
-        self.symptoms.add(sighting.symptom)
-        kind = kind_of(sighting)
+        self.symptoms.add(observed.symptom)
+        kind = kind_of(observed)
         weight_bytes = piece.scope.constant_bytes(piece.taken)
         bundle, has_model = self.new_bundle(kind, case.inputs), False
         if bundle and weight_bytes <= LARGEST_WEIGHTS:
@@ -180,15 +180,15 @@ class Findings:
                 write_evidence(bundle[1], subject, shown, inputs)
                 has_model = True
         diagnosis = Diagnosis(
-            sighting.symptom,
+            observed.symptom,
             cure.cause,
             case.label,
             sketches(piece),
             tuple(dict.fromkeys(node.op for node in piece.nodes)),
             len(piece.nodes),
             self.surveyor.coverage.position(piece.nodes[-1]),
-            sighting.right,
-            sighting.wrong,
+            observed.right,
+            observed.wrong,
             cure.flags,
             cure.optimizer,
             has_model,
@@ -202,8 +202,8 @@ class Findings:
                 0,
                 case.sample,
                 timestamp("milliseconds"),
-                text=sighting.text,
-                differences=tuple(sighting.dispute.differences),
+                text=observed.text,
+                differences=tuple(observed.dispute.differences),
                 bundle=bundle and bundle[0],
                 diagnosis=diagnosis,
             )
@@ -213,11 +213,11 @@ class Findings:
 def is_unspecified(shown: Shown, values: Values) -> bool:
     """What comes of an empty tensor is often left open, so the CPU's choice binds nobody."""
     has_empty = any(not array.size for array in tensors_in(shown.piece.inputs_from(values)))
-    is_about_values = shown.sighting.symptom not in ("error", "crash")
-    return has_empty and is_about_values and REFERENCE not in shown.sighting.right
+    is_about_values = shown.observed.symptom not in ("error", "crash")
+    return has_empty and is_about_values and REFERENCE not in shown.observed.right
 
 
-def kind_of(sighting: Sighting) -> FailureKind:
-    if sighting.symptom in ("error", "crash"):
-        return "error" if sighting.symptom == "error" else "crash"
-    return "incorrect" if sighting.right else "mismatch"
+def kind_of(observed: Observed) -> FailureKind:
+    if observed.symptom in ("error", "crash"):
+        return "error" if observed.symptom == "error" else "crash"
+    return "incorrect" if observed.right else "mismatch"

@@ -110,10 +110,10 @@ def look_for_variation(
 
 def pursue_in_model(auditor: Auditor, subject: Subject, experiment: Experiment, case: Case) -> None:
     if not auditor.has_random_outputs and (
-        sighting := experiment(subject, auditor.model, case.inputs)
+        observed := experiment(subject, auditor.model, case.inputs)
     ):
         values = auditor.plain.all_tensors(auditor.model, case.inputs)
-        auditor.findings.report(subject, experiment, Shown(auditor.model, sighting), values, case)
+        auditor.findings.report(subject, experiment, Shown(auditor.model, observed), values, case)
 
 
 def survivors(

@@ -4,24 +4,20 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from stress.audit.symptoms import Sighting
+from stress.audit.symptoms import Observed
 from stress.graph.pieces import Piece, PlacedNode, Scope
 from stress.schema.units import GB
 from stress.tensors.types import Values
 
-RINGS = (
-    1,
-    3,
-    8,
-    24,
-)  # of neighbours. A fusion may need nodes on both sides of those that it breaks
+# Of neighbours. A fusion may need nodes on both sides of those that it breaks.
+RINGS = (1, 3, 8, 24)
 LARGEST_WEIGHTS = GB  # a model in memory ends at 2 GB
-Test = Callable[[Piece], Sighting | None]
+Test = Callable[[Piece], Observed | None]
 
 
 class Shown(NamedTuple):
     piece: Piece
-    sighting: Sighting
+    observed: Observed
 
 
 def runnable(scope: Scope, nodes: set[PlacedNode], values: Values) -> Piece | None:
@@ -57,8 +53,8 @@ def shrink(shown: Shown, values: Values, test: Test, seconds: float) -> Shown:
         size, start, before = (size + 1) // 2, 0, shown.piece
         while start < len(nodes := shown.piece.nodes) and time.monotonic() < deadline:
             rest = {*nodes[:start], *nodes[start + size :]}
-            if rest and (piece := runnable(scope, rest, values)) and (sighting := test(piece)):
-                shown = Shown(piece, sighting)
+            if rest and (piece := runnable(scope, rest, values)) and (observed := test(piece)):
+                shown = Shown(piece, observed)
             else:
                 start += size
         if size == 1 and shown.piece is before:

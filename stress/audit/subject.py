@@ -10,7 +10,7 @@ import onnx
 from msgspec.structs import replace
 
 from stress.graph.pieces import Piece
-from stress.runtime.apart import Trial, run_apart
+from stress.runtime.apart import ApartRun, run_apart
 from stress.runtime.providers import CPU
 from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
@@ -53,7 +53,7 @@ class Subject(NamedTuple):
 
         return run
 
-    def apart(self, content: bytes | None, inputs: Sequence[Values], limit_s: float) -> Trial:
+    def apart(self, content: bytes | None, inputs: Sequence[Values], limit_s: float) -> ApartRun:
         with self.loading():
             return run_apart(self.model, self.settings.intra_threads, content, inputs, limit_s)
 

@@ -24,7 +24,7 @@ MOST_REFERENCE_NODES, REFERENCE_NODE_S = 32, 5.0
 MOST_REPEATS, CRASH_S = 2000, 60.0
 
 
-class Sighting(NamedTuple):
+class Observed(NamedTuple):
     symptom: Symptom
     dispute: Dispute = Dispute([], {}, {}, {})  # `expected` is empty where nobody has an answer
     right: tuple[str, ...] = ()
@@ -33,7 +33,7 @@ class Sighting(NamedTuple):
 
 
 # From who is tested, a piece and its inputs, to what was seen.
-Experiment = Callable[[Subject, Piece, Values], Sighting | None]
+Experiment = Callable[[Subject, Piece, Values], Observed | None]
 
 
 class Experiments:
@@ -41,14 +41,14 @@ class Experiments:
         self.plain, self.judge, self.reference = plain, judge, reference
         self.by_reference = reference.correcting(plain, REFERENCE_NODE_S)
 
-    def wrong_answer(self, subject: Subject, piece: Piece, inputs: Values) -> Sighting | None:
+    def wrong_answer(self, subject: Subject, piece: Piece, inputs: Values) -> Observed | None:
         try:
             actual = subject.open(piece, inputs)(inputs)
         except Exception:
             return None
         return self.weigh(piece, inputs, actual)
 
-    def weigh(self, piece: Piece, inputs: Values, actual: Values) -> Sighting | None:
+    def weigh(self, piece: Piece, inputs: Values, actual: Values) -> Observed | None:
         """The reference outranks the plain CPU, which shares the runtime's kernels."""
         if not (opinions := self.opinions(piece, inputs)):
             return None
@@ -60,7 +60,7 @@ class Experiments:
         wrong = [
             who for who in opinions if who not in right and self.agree(piece, actual, opinions[who])
         ]
-        return Sighting("wrong", dispute, tuple(right), tuple(wrong))
+        return Observed("wrong", dispute, tuple(right), tuple(wrong))
 
     def opinions(self, piece: Piece, inputs: Values) -> dict[str, Values]:
         if any(self.plain.is_opaque(piece.scope, node) for node in piece.nodes):
@@ -83,7 +83,7 @@ class Experiments:
             is_close(value, other[name], precision) for name, value in one.items()
         )
 
-    def error(self, subject: Subject, piece: Piece, inputs: Values) -> Sighting | None:
+    def error(self, subject: Subject, piece: Piece, inputs: Values) -> Observed | None:
         """The runtime fails on a piece that somebody else can run."""
         if (text := error_of(subject, piece, inputs)) is None:
             return None
@@ -100,7 +100,7 @@ class Experiments:
         right = tuple(
             who for who, answer in opinions.items() if self.agree(piece, expected, answer)
         )
-        return Sighting("error", Dispute([], expected, {}, {}), right, text=text)
+        return Observed("error", Dispute([], expected, {}, {}), right, text=text)
 
     def answer_despite_refusals(self, piece: Piece, inputs: Values) -> dict[str, Values]:
         """The reference stands in for each kernel that refuses inputs which are valid."""
@@ -118,15 +118,15 @@ class Experiments:
             return {REFERENCE: answer} if stood_in and not names_with_nan(answer) else {}
         return {}
 
-    def crash(self, subject: Subject, piece: Piece, inputs: Values) -> Sighting | None:
+    def crash(self, subject: Subject, piece: Piece, inputs: Values) -> Observed | None:
         if not (crash := subject.apart(content_of(piece, inputs), [inputs], CRASH_S).crash):
             return None
         with suppress(Exception):  # the plain CPU might crash too
             expected = self.reference.evaluate(piece, inputs, REFERENCE_NODE_S)
-            return Sighting("crash", Dispute([], expected, {}, {}), (REFERENCE,), text=crash)
-        return Sighting("crash", text=crash)
+            return Observed("crash", Dispute([], expected, {}, {}), (REFERENCE,), text=crash)
+        return Observed("crash", text=crash)
 
-    def unset_memory(self, subject: Subject, piece: Piece, inputs: Values) -> Sighting | None:
+    def unset_memory(self, subject: Subject, piece: Piece, inputs: Values) -> Observed | None:
         """The result follows what lay in memory, time after time."""
         answers = []
         try:
@@ -149,7 +149,7 @@ class Experiments:
         subject: Subject,
         piece: Piece,
         inputs: Values,
-    ) -> Sighting | None:
+    ) -> Observed | None:
         """One input gives two results, in a fresh session that also runs the `others`."""
         between = [piece.inputs_from(other) for other in others if piece.can_run_on(other)]
         with suppress(Exception):
@@ -172,12 +172,12 @@ class Experiments:
         one: Values,
         other: Values,
         subject: Subject,
-    ) -> Sighting | None:
+    ) -> Observed | None:
         if not (found := differences(one, other, subject.model.run_tolerance)):
             return None
         if wrong := self.weigh(piece, inputs, other) or self.weigh(piece, inputs, one):
             return wrong._replace(symptom=symptom, wrong=())
-        return Sighting(symptom, Dispute(found, one, other, {}))
+        return Observed(symptom, Dispute(found, one, other, {}))
 
 
 def error_of(subject: Subject, piece: Piece, inputs: Values) -> str | None:

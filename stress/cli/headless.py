@@ -1,7 +1,5 @@
 """Show a run as lines fit for a log file."""
 
-import time
-
 from stress.api import Job
 
 LOOK_S = 1.0
@@ -14,7 +12,7 @@ def print_progress(job: Job, to_stderr: bool = False) -> None:
     next_line = 2.0
     while not job.is_over(LOOK_S):
         from stress.cli.console import show
-        from stress.report.summary import finding_line, progress_line
+        from stress.report.summary import finding_line, local_time, progress_line
         from stress.report.terminal import text
 
         snapshot = job.run.snapshot()
@@ -25,7 +23,7 @@ def print_progress(job: Job, to_stderr: bool = False) -> None:
             if key not in shown and len(shown) < FINDINGS_SHOWN and not report.complete:
                 shown.add(key)
                 show(
-                    text(time.strftime("%Y-%m-%dT%H:%M:%S%z ")) + finding_line(finding),
+                    text(f"{local_time()} ") + finding_line(finding),
                     error=to_stderr,
                 )
         if report.seconds >= next_line - LOOK_S / 2 and not report.complete:

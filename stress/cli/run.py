@@ -20,30 +20,27 @@ from stress.storage.folder import RunFolder
 
 DESCRIPTION = """\
 Run ONNX models together, check every output, and explain what fails.
-A MODEL is an .onnx or .ort file, a Hugging Face folder, a folder of models or test
-cases, or a plan .toml. NAME=PATH gives it a name.
+A MODEL is an .onnx or .ort file, a folder, a Hugging Face export or a plan.
 
-examples:
-  modelstress demo                                 five sample models, live
-  modelstress a.onnx b.onnx -d 8h --no-tui         an overnight soak
+  modelstress demo                                  five sample models, live
+  modelstress a.onnx b.onnx -d 8h --no-tui          an overnight soak
   modelstress a.onnx --input x.npy --reference y.npy
-  modelstress smollm/ --prompt 'Once upon a time' --require 'tokens>20/s'
+  modelstress a.onnx --runtime /opt/venv --provider cuda
+  modelstress a.onnx --runtime onnxruntime==1.20.1
   modelstress a.onnx b.onnx --rate a:30 --require 'a:p99<20ms' -d 10m
+  modelstress smollm/ --prompt 'Once upon a time' --require 'tokens>20/s'
+With NAME: in front, as in a:30, a value applies to that model alone.
 
-commands (each has its own --help):
-  demo           run the sample models; takes the options below
+commands, each with its own --help:
   audit          hold every node to independent results, on hard inputs too
   capacity       find how many streams this machine holds
   compare        two models on the same inputs, or what changed between runs
-  show           look at a run that is going, finished or killed
-  inspect        show a model, and the samples that a run would use
-  replay         run a saved failure again
+  show, replay   look at a run; run a saved failure again
+  inspect        show a model, and the inputs that a run would give it
   interference   measure how much the models slow each other
   perf, mldev    take odp_ml_perf's and dpdk-test-mldev's command lines
 
-An option about a model applies to all of them, or with a NAME: prefix to one,
-as in --input mnist:digit.npy. NAME is the file's or folder's name by default."""
-EPILOG = "exit codes: 0 pass, 1 fail, 2 could not run, 128 + signal stopped early"
+exit codes: 0 pass, 1 fail, 2 could not run, 128 + signal stopped early"""
 DEVICE_ATOL, DEVICE_RTOL = 2e-2, 1e-2
 # With any of these, the demo leaves out its input and reference files.
 RESHAPING = ("inputs", "shapes", "dims", "batch", "ranges", "constants", "samples", "cpu_reference")
@@ -81,7 +78,7 @@ def allowing_for_devices(model: ModelPlan) -> ModelPlan:
 
 
 def run_parser(command: str, usage: str, description: str) -> Parser:
-    parser = Parser(command, usage, description, EPILOG)
+    parser = Parser(command, usage, description)
     parser.add_options()
     add_output_options(parser)
     cluster = parser.group("cluster")

@@ -50,8 +50,13 @@ def pack_payload(
         for model, seen, blueprint in zip(plan.models, described, blueprints, strict=True):
             assert seen.info and seen.samples
             library = model.provider_library
+            # An episode's steps depend on the host's own outputs, so it must ask its own CPU.
+            asks_its_cpu = model.cpu_reference and bool(seen.info.wiring)
+            has_references = seen.samples.references and not asks_its_cpu
             shipped = replace(
                 with_saved_samples(model, seen.samples, seen.info.wiring, "samples"),
+                references=(TensorFile("samples"),) if has_references else (),
+                cpu_reference=asks_its_cpu,
                 saved_blueprint=blueprint,
                 path=ship(model.path, seen.info.external_data),
                 tokenizer=model.tokenizer and ship(model.tokenizer),

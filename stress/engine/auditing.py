@@ -37,7 +37,7 @@ from stress.workload.failures import FailureLog
 
 QUICK_S, LEAST_QUICK_S = 1.0, 0.1  # for all models together, and for each
 # More inputs get this share of a deep audit's budget, or of a soak's length.
-FURTHER_SHARE, SOAK_SHARE, MOST_SOAK_S = 0.1, 0.02, 60.0
+FURTHER_SHARE, SOAK_SHARE, MOST_SOAK_S = 0.1, 0.02, 10.0
 OPEN_ENDED_S = 25.0  # somebody is waiting for such a run to begin
 TELL_EVERY_S = 0.1
 LAYERS_S, LAYER_SAMPLES = 2.0, 8

@@ -63,12 +63,15 @@ class Recheck:
         sessions = self.model.sessions
         answered = list(self.answers_of(sessions.of(0)))
         sessions.reload(0)
-        if self.is_another_build(fresh := sessions.of(0)):
-            return
-        # These all stay, so that no two have one address.
-        feeds = [copy_of(call.step.inputs) for call, _ in answered]
-        for (call, old), feed in zip(answered, feeds, strict=True):
-            self.compare(call, old, self.answer(fresh, call, feed))
+        # In another order and each at an address of its own, or it might go wrong in the same way.
+        feeds = {call.number: copy_of(call.step.inputs) for call, _ in reversed(answered)}
+        fresh = {
+            call.number: self.answer(sessions.of(0), call, feeds[call.number])
+            for call, _ in reversed(answered)
+        }
+        if not self.is_another_build(sessions.of(0)):
+            for call, old in answered:
+                self.compare(call, old, fresh[call.number])
 
     def answers_of(self, session: Session) -> Iterator[tuple[CallId, Values | str]]:
         """Each input lies where the one before did, as in the run."""

@@ -71,7 +71,8 @@ def build_plan(
             raise InputError(f"{required.text} is about two models. Use `modelstress compare A B`.")
     for model in plan.models:
         for required in (r for r in model.requirements if r.metric == "throughput"):
-            if model.rate and required.limit >= model.rate:
+            is_at_the_rate = required.limit == model.rate and required.relation == ">"
+            if model.rate and (required.limit > model.rate or is_at_the_rate):
                 raise InputError(
                     f"{model.name}: {required.text} cannot be met at --rate {model.rate:g}. Drop "
                     "it: a rate that is not held fails by itself."

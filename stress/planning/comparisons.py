@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from stress.planning.saved import with_saved_samples
 from stress.schema.errors import InputError
 from stress.schema.facts import TensorSpec
-from stress.schema.plan import Plan, Stage, TensorFile, one_by_one
+from stress.schema.plan import Plan, Stage, one_by_one
 from stress.schema.report import Report
 from stress.schema.units import show_shape
 
@@ -104,15 +104,12 @@ def plan_in_turns(plan: Plan, chosen: Report, samples: Path) -> Plan:
     """Each has a process, so that its memory is its own. Turns let the machine's noise cancel."""
     first, seen = plan.models[0], chosen.models[0]
     assert seen.samples and seen.info
-    inputs, models = (TensorFile(str(samples / first.folder_name / "inputs")),), []
+    inputs, models = str(samples / first.folder_name / "inputs"), []
     for model in plan.models:
-        saved = with_saved_samples(model, seen.samples, seen.info.wiring, "")
+        saved = with_saved_samples(model, seen.samples, seen.info.wiring, inputs)
         models.append(
             replace(
                 saved,
-                inputs=inputs,
-                references=model.references,
-                cpu_reference=model.cpu_reference,
                 requirements=tuple(r for r in model.requirements if not r.is_about_agreement),
                 compared_with=None if model is first else first.path,
             )

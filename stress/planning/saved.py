@@ -9,12 +9,9 @@ from stress.schema.plan import ModelPlan, TensorFile
 def with_saved_samples(
     model: ModelPlan, samples: SampleInfo, wiring: Wiring | None, folder: str
 ) -> ModelPlan:
-    saved = (TensorFile(folder),)
-    asks_its_cpu = model.cpu_reference and bool(wiring)  # whose steps depend on the host's outputs
     return replace(
         model,
-        inputs=saved,
-        references=saved if samples.references and not asks_its_cpu else (),
+        inputs=(TensorFile(folder),),
         twin=False,
         shapes={},
         dims={},
@@ -23,7 +20,6 @@ def with_saved_samples(
         constants={},
         batch=None,
         samples=None,
-        cpu_reference=asks_its_cpu,
         prompts=(),
         prompt_tokens=None,
         steps=None,  # a saved stream has its own length

@@ -10,7 +10,7 @@ from rich.text import Text
 from stress.report import answers, words
 from stress.report.episodes import token_speed
 from stress.report.terminal import STYLES, labelled, table, text
-from stress.schema.report import Finding, ModelReport, Report, RequirementResult, Snapshot
+from stress.schema.report import Finding, ModelReport, Report, RequirementResult, Snapshot, label_of
 from stress.schema.units import counted, figure, show_bytes, show_clock, show_ms
 from stress.verdict.outcome import STILL_GOING
 
@@ -107,7 +107,7 @@ def model_rows(model: ModelReport) -> Iterator[list[str | Text]]:
 def requirements(report: Report) -> RenderableType:
     rows = [
         [
-            "@".join(filter(None, [result.model, result.host])),
+            label_of(result.model, result.host),
             result.requirement,
             result.shown,
             text(result.state, requirement_style(result)),
@@ -148,17 +148,19 @@ def activity(snapshot: Snapshot) -> str:
     return f"{snapshot.activity}: {counted(inputs, 'input')}, {found}"
 
 
+def local_time() -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S%z")
+
+
 def step_line(snapshot: Snapshot) -> str:
-    return (
-        f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {snapshot.progress or 0:.0%} {activity(snapshot)}"
-    )
+    return f"{local_time()} {snapshot.progress or 0:.0%} {activity(snapshot)}"
 
 
 def progress_line(snapshot: Snapshot) -> str:
     report = snapshot.report
-    parts = [f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {show_clock(report.seconds)}"]
     if report.plan.audit_s:
         return step_line(snapshot)
+    parts = [f"{local_time()} {show_clock(report.seconds)}"]
     parts[0] += f" {words.verdict_so_far(snapshot)}"
     if snapshot.progress is not None:
         parts[0] += f" {snapshot.progress:.0%}"

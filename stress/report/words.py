@@ -17,6 +17,7 @@ from stress.schema.report import (
     Report,
     RequirementResult,
     Snapshot,
+    label_of,
 )
 from stress.schema.units import command_line, counted, figure, show_bytes, show_ms, show_shape
 
@@ -45,7 +46,7 @@ def shape_figures(model: ModelReport) -> list[list[str]]:
 
 
 def requirement(result: RequirementResult) -> str:
-    model = "@".join(filter(None, [result.model, result.host]))
+    model = label_of(result.model, result.host)
     return f"{model} {result.requirement} {result.state} ({result.shown})"
 
 
@@ -71,7 +72,7 @@ def verdict_so_far(snapshot: Snapshot) -> str:
 
 
 def heading(finding: Finding) -> str:
-    where = "@".join(filter(None, [finding.model, finding.host]))
+    where = label_of(finding.model, finding.host)
     cause = f" ({finding.cause})" if finding.cause else ""
     return f"{finding.kind}{cause}{f' in {where}' if where else ''}"
 

@@ -24,7 +24,7 @@ SOUND = ".sound"
 KILLED = -9  # for lack of memory, which a large input may fairly cause
 
 
-class Trial(NamedTuple):
+class ApartRun(NamedTuple):
     returned: int  # from this many of the inputs
     crash: str | None  # how the process ended on the next one
     sound: int  # of those that it returned from: with no error and no NaN
@@ -32,7 +32,7 @@ class Trial(NamedTuple):
 
 def run_apart(
     model: ModelPlan, threads: int, content: bytes | None, inputs: Sequence[Values], limit_s: float
-) -> Trial:
+) -> ApartRun:
     """The inputs must be tensors of numpy's own types."""
     with tempfile.TemporaryDirectory(prefix="modelstress-") as scratch:
         files = [Path(scratch, f"{number}.npz") for number in range(len(inputs))]
@@ -49,7 +49,7 @@ def run_apart(
         returned = sum(not file.exists() for file in files)
         sound = sum(file.with_suffix(SOUND).exists() for file in files)
     has_crashed = returned < len(inputs) and status not in (0, 1, KILLED)
-    return Trial(returned, status_name(status) if has_crashed else None, sound)
+    return ApartRun(returned, status_name(status) if has_crashed else None, sound)
 
 
 def main() -> None:

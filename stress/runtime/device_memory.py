@@ -15,13 +15,13 @@ from stress.tensors.types import Array, Values, shapes_of
 # The runtime's name for each provider's memory. The others work on the host's.
 MEMORY_KINDS = dict.fromkeys((*ON_CUDA, "rocm", "migraphx"), "cuda")
 MEMORY_KINDS |= {"dml": "dml", "cann": "cann", "webgpu": "webgpu"}
-Place = tuple[str, int]  # a kind of memory, and the device's number
+MemoryPlace = tuple[str, int]  # a kind of memory, and the device's number
 
 
 class DeviceBuffers:
     """For one set of shapes."""
 
-    def __init__(self, session: Any, place: Place, inputs: Values, outputs: Values) -> None:
+    def __init__(self, session: Any, place: MemoryPlace, inputs: Values, outputs: Values) -> None:
         self.binding = session.io_binding()
         self.values = {
             name: device_value(session, like, *place) for name, like in (inputs | outputs).items()
@@ -51,7 +51,7 @@ class DeviceBuffers:
 class DeviceMemory:
     """Each thread has buffers of its own, unless a captured graph ties the session to one set."""
 
-    def __init__(self, session: Any, place: Place, run_options: Any, one_set: bool) -> None:
+    def __init__(self, session: Any, place: MemoryPlace, run_options: Any, one_set: bool) -> None:
         self.session, self.place, self.run_options = session, place, run_options
         self.owner = SimpleNamespace() if one_set else threading.local()
 
@@ -82,7 +82,7 @@ class DeviceMemory:
         self.buffers(shapes_of(inputs | outputs), inputs, outputs).read(inputs)
 
 
-def memory_place(session: Any, provider: str, number: int) -> Place | None:
+def memory_place(session: Any, provider: str, number: int) -> MemoryPlace | None:
     """None if this provider has no memory of its own, or this build cannot copy to it and back."""
     if not (kind := MEMORY_KINDS.get(short_name(provider))):
         return None

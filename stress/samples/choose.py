@@ -17,7 +17,7 @@ from stress.schema.errors import InputError, RejectedInput, RuntimeRefusal
 from stress.schema.facts import Origin, Recipe, varies
 from stress.schema.plan import Tolerance
 from stress.schema.units import MB, show_shape
-from stress.tensors.differences import differences, nonfinite, size_of
+from stress.tensors.differences import differences, is_finite, size_of
 from stress.tensors.formats import SMALLER
 from stress.tensors.types import Values, require_memory
 
@@ -117,7 +117,7 @@ class Chooser:
                 twin = self.attempt(replace(sample.origin, draw=draw, twin=alteration))
             except Rejected:
                 continue
-            if is_finite(twin) or not is_finite(sample):
+            if is_finite(twin.outputs) or not is_finite(sample.outputs):
                 twins.append(twin)
             best = [twin for twin in twins if self.changed(sample, twin)[0] == len(sample.outputs)]
             if len(best) == self.twins:
@@ -166,7 +166,8 @@ class Chooser:
         return best
 
     def merit(self, samples: list[Sample]) -> tuple[bool, ...]:
-        return all(map(is_finite, samples)), *map(bool, self.changed(samples[0], samples[-1]))
+        are_finite = all(is_finite(sample.outputs) for sample in samples)
+        return are_finite, *map(bool, self.changed(samples[0], samples[-1]))
 
     def changed(self, one: Sample, other: Sample) -> tuple[int, ...]:
         """How many outputs differ clearly, and how many at all."""
@@ -232,10 +233,6 @@ def guesses() -> Iterator[Guess]:
     for rungs in (REALISTIC, TINY):
         for integers, rung, reading in itertools.product(INTEGER_GUESSES, rungs, READINGS):
             yield Guess(Sizing(rung, reading), integers)
-
-
-def is_finite(sample: Sample) -> bool:
-    return not any(itertools.starmap(nonfinite, sample.outputs.items()))
 
 
 def sketch(recipe: Recipe) -> str:

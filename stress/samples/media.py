@@ -24,6 +24,7 @@ Tensors = Mapping[str, Array]
 class Converter:
     def __init__(self, model: ModelPlan, specs: Specs, wiring: Wiring | None) -> None:
         fed_back = wiring.pairs.values() if wiring else ()
+        self.states = list(fed_back)
         self.specs = [s for s in specs if s.name not in fed_back and not s.containers]
         self.model, self.is_stream = model, bool(wiring and not wiring.decodes)
         self.notes: dict[str, None] = {}
@@ -110,7 +111,8 @@ class Converter:
         }
 
     def chunks(self, waveform: Array, spec: TensorSpec, rate: int) -> tuple[Array, list[str]]:
-        (*outer, declared), overlap = spec.shape or (), self.model.overlap
+        *outer, declared = spec.shape or ()
+        overlap = self.usual_overlap(rate) if self.model.overlap is None else self.model.overlap
         length = (
             declared if isinstance(declared, int) else CHUNK * min(rate, RATE) // RATE + overlap
         )
@@ -122,6 +124,11 @@ class Converter:
         values = chunks.reshape(-1, *[1] * len(leading), length)
         how = f"in chunks of {stride} samples" + f" after {overlap} of the last" * bool(overlap)
         return np.broadcast_to(values, (len(chunks), *leading, length)), [how]
+
+    def usual_overlap(self, rate: int) -> int:
+        """From version 5 on, Silero expects the 4 ms before each chunk along with it."""
+        is_sileros = self.states == ["state"] and [s.name for s in self.specs] == ["input", "sr"]
+        return min(rate, RATE) // 250 if is_sileros else 0
 
     def rate(self, config: SoundConfig, rate_input: TensorSpec | None) -> int:
         constant = self.model.constants.get(rate_input.name) if rate_input else None

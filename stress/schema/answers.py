@@ -44,9 +44,7 @@ class Agreement(Struct, frozen=True):
     error_max: float | None = None
     other_shapes: int = 0  # samples, each of which counts as no agreement at all
     has_one_answer: bool = False  # the first model chose one class for every input
-    scale: float | None = (
-        None  # the size of the second's values over the first's: cosine is blind to it
-    )
+    scale: float | None = None  # the second's size over the first's, which cosine cannot see
     parted: int = 0  # texts in which two decoders chose another token
 
     @property

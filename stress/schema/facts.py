@@ -227,9 +227,7 @@ class Repeats(Struct, frozen=True):
     wrong: int = 0
     distinct: int = 0
     first_wrong: bool = False
-    last: int = (
-        0  # the last result's number. 0 is the baseline, and equal numbers are equal results
-    )
+    last: int = 0  # the last result's number: 0 is the baseline, and equal results have one
     settled_after: int = 0  # runs, from which on every result was the last
 
 

@@ -103,7 +103,7 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
     image_std: tuple[float, ...] | None = None
     image_channels: Literal["rgb", "bgr"] | None = None
     sample_rate: int | None = None
-    overlap: int = 0
+    overlap: int | None = None
 
     atol: float | None = None
     rtol: float | None = None

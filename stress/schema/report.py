@@ -64,6 +64,13 @@ State = Literal[
 ]
 
 
+ENDED_STATES: tuple[State, ...] = ("done", "stopped", "gave up", "hung", "crashed", "lost")
+
+
+def label_of(model: str | None, host: str | None) -> str:
+    return "@".join(filter(None, (model, host)))
+
+
 class Finding(Struct, frozen=True):
     """Something that went wrong, with its repeats grouped. `model` is null if none is to blame."""
 
@@ -200,7 +207,7 @@ class ModelReport(Struct, frozen=True):
 
     @property
     def label(self) -> str:
-        return f"{self.name}@{self.host}" if self.host else self.name
+        return label_of(self.name, self.host)
 
     @property
     def device(self) -> Device | None:

@@ -8,12 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from stress.schema.errors import InputError, accessing
 from stress.schema.report import Report, Snapshot
-from stress.schema.series import average
-from stress.schema.units import MB, timestamp
+from stress.schema.units import MB
+from stress.storage.intervals import IntervalLog, interval_line
 from stress.storage.liveness import LIVE, mark_live
 
 RUNS = Path("modelstress-runs")
@@ -27,7 +27,6 @@ OWN_FILES: tuple[str, ...] = (
 OWN_FILES += ("failures", "baselines")
 CHECKPOINT_S = 5.0
 EVERY_SECOND_FOR_S = 3600
-MOST_ROWS = 64  # in a line; a larger cluster gets one for each model over all hosts
 LOG_LIMIT = 4 * MB
 RESERVE = 1 * MB
 READER_WAITS, READER_WAIT_S = 20, 0.05
@@ -43,7 +42,7 @@ class RunFolder:
                     f"{self.path} already holds {taken[0]}, and a run is never overwritten. "
                     "Give another --out."
                 )
-            self.intervals = (self.path / "intervals.jsonl").open("xb", buffering=0)
+            self.intervals = IntervalLog(self.path / "intervals.jsonl")
         # Given back before the last report is written, in case the disk fills up meanwhile.
         self.reserve = self.path / ".reserve"
         with suppress(OSError):
@@ -79,22 +78,15 @@ class RunFolder:
     def record(self, snapshot: Snapshot) -> None:
         """Add a line to intervals.jsonl, and checkpoint report.json when that is due."""
         report = snapshot.report
-        line = msgspec.json.encode(interval_line(snapshot, self.last_line_s)) + b"\n"
+        self.attempt(lambda: self.intervals.append(interval_line(snapshot, self.last_line_s)))
         self.last_line_s = report.seconds
-        self.attempt(lambda: self.append(line))
         due = report.seconds - self.last_checkpoint_s >= CHECKPOINT_S - 0.05
         if not report.complete and (due or len(report.findings) != self.findings_written):
             self.last_checkpoint_s, self.findings_written = report.seconds, len(report.findings)
             # intervals.jsonl has the history, and a board's flash has only so many writes.
             models = tuple(replace(m, series=(), histogram=None) for m in report.models)
             self.write("report.json", msgspec.json.encode(replace(report, models=models, usage=())))
-            self.attempt(lambda: os.fsync(self.intervals.fileno()))
-
-    def append(self, line: bytes) -> None:
-        start = self.intervals.tell()
-        if self.intervals.write(line) < len(line):  # half a line would spoil the next one too
-            self.intervals.seek(self.intervals.truncate(start))
-            raise OSError("No space left on device")
+            self.attempt(self.intervals.flush)
 
     def write(self, name: str, content: bytes) -> bool:
         """Replace a file in one step, so that no reader finds half of it."""
@@ -169,31 +161,3 @@ def new_folder() -> Path:
                 (path := RUNS / (stamp if number == 1 else f"{stamp}-{number}")).mkdir()
                 break
     return path
-
-
-def interval_line(snapshot: Snapshot, since_s: float) -> dict[str, object]:
-    """Counts since the start, and speeds since the last line."""
-    models = []
-    rows = list(zip(snapshot.report.models, snapshot.recent, strict=True))
-    if snapshot.report.combined and len(rows) > MOST_ROWS:
-        rows = [(model, ()) for model in snapshot.report.combined]
-    for model, recent in rows:
-        line: dict[str, object] = {"name": model.name} | (
-            {"host": model.host} if model.host else {}
-        )
-        line |= {
-            key: getattr(model, key) for key in ("state", "inferences", "mismatches", "errors")
-        }
-        if points := [point for point in recent[-8:] if point.t > since_s + 0.01]:
-            point = average(points)
-            speeds = ("throughput_per_s", "p50_ms", "p99_ms", "max_ms")
-            line |= {key: float(f"{getattr(point, key):.4g}") for key in speeds}
-        models.append(line)
-    usage = asdict(snapshot.usage) if snapshot.usage else {}
-    return {
-        "time": timestamp(),
-        **{key: round(value) for key, value in usage.items() if value is not None},
-        "t": round(snapshot.report.seconds, 1),
-        "failing_findings": sum(f.severity == "fail" for f in snapshot.report.findings),
-        "models": models,
-    }

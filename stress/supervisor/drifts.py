@@ -9,8 +9,6 @@ from stress.schema.report import ModelReport
 from stress.supervisor.generation import later_tokens
 from stress.verdict.drift import TAIL_CALLS, Drift, calls_per_window
 
-WITH_PROMPTS = 3
-
 
 def drifts_for(plan: Plan, wanted: ModelPlan, model: ModelReport) -> list[Drift]:
     """For the body of its calls, for their tail in longer windows, and for a decoder's prompts."""
@@ -23,11 +21,11 @@ def drifts_for(plan: Plan, wanted: ModelPlan, model: ModelReport) -> list[Drift]
     return drifts
 
 
-def calls_for_drifts(interval: Interval, drifts: int) -> list[Interval]:
-    if drifts < WITH_PROMPTS:
-        return [interval] * drifts
+def calls_for_drifts(interval: Interval) -> list[Interval]:
+    if interval.first_tokens is None:
+        return [interval, interval]
     later = only(interval, later_tokens(interval.by_shape))
-    return [later, later, only(interval, interval.first_tokens or Histogram())]
+    return [later, later, only(interval, interval.first_tokens)]
 
 
 def only(interval: Interval, calls: Histogram) -> Interval:

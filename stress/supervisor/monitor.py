@@ -19,6 +19,7 @@ from stress.schema.messages import (
     Refused,
     Started,
 )
+from stress.schema.report import ENDED_STATES
 from stress.supervisor.clock import Clock
 from stress.supervisor.engines import Engines
 from stress.supervisor.events import EngineGone, Greeted, Measured, RunningOn, Signalled
@@ -124,7 +125,7 @@ class Monitor:
 
     def dismiss_company(self) -> None:
         """In a replay, the other models run for as long as the one that failed."""
-        is_over = self.state.model(0).state in ("done", "gave up", "crashed", "hung")
+        is_over = self.state.model(0).state in ENDED_STATES
         if self.plan.replay and len(self.plan.models) > 1 and is_over:
             self.engines.tell_all(Enough())
 

@@ -1,7 +1,7 @@
 """How far a run has come."""
 
 from stress.schema.plan import Plan
-from stress.schema.report import ModelReport
+from stress.schema.report import ENDED_STATES, ModelReport
 
 
 def progress(plan: Plan, models: tuple[ModelReport, ...]) -> tuple[float | None, float | None]:
@@ -17,7 +17,7 @@ def progress(plan: Plan, models: tuple[ModelReport, ...]) -> tuple[float | None,
     for model in models:
         share = model.inferences / plan.count if plan.count else 0.0
         share = min(1.0, max(share, model.seconds / plan.duration_s if plan.duration_s else 0.0))
-        ended = model.state in ("done", "stopped", "gave up", "hung", "crashed", "lost")
+        ended = model.state in ENDED_STATES
         shares.append(1.0 if ended else share)
         lefts.append(
             0.0 if ended else model.seconds * (1 / share - 1) if share else plan.duration_s

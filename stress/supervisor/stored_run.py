@@ -1,5 +1,6 @@
 """A run as its folder shows it: live, finished or killed. Looking only reads its files."""
 
+import os
 from collections import defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
@@ -40,7 +41,7 @@ def find_run(given: str | None) -> Path:
 class StoredRun:
     def __init__(self, path: Path) -> None:
         self.file = path / "report.json" if path.is_dir() else path
-        self.folder, self.offset = self.file.parent, 0
+        self.folder, self.offset, self.inode = self.file.parent, 0, 0
         self.is_live = self.was_killed = False
         self.series: dict[object, Series[Point]] = defaultdict(Series)  # by model and host
         self.recent: dict[object, deque[Point]] = defaultdict(lambda: deque(maxlen=RECENT_POINTS))
@@ -86,6 +87,8 @@ class StoredRun:
     def read_lines(self) -> None:
         """Only those that are new, and whole."""
         with suppress(OSError), (self.folder / "intervals.jsonl").open("rb") as file:
+            if (inode := os.fstat(file.fileno()).st_ino) != self.inode:  # it was thinned
+                self.inode, self.offset = inode, 0
             file.seek(self.offset)
             while (line := file.readline()).endswith(b"\n"):
                 self.offset += len(line)
@@ -93,6 +96,8 @@ class StoredRun:
                     self.take(msgspec.json.decode(line))
 
     def take(self, line: dict[str, Any]) -> None:
+        if line["t"] < self.t:
+            return
         self.t = float(line["t"])
         if "memory_bytes" in line:
             self.latest_usage = msgspec.convert(line, Usage)

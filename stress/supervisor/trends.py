@@ -21,7 +21,6 @@ from stress.verdict.leaks import (
     Leak,
     held_by_episodes,
     leaks,
-    levelled_off,
 )
 from stress.verdict.slowdowns import slowdown
 from stress.verdict.standing import provisional
@@ -46,7 +45,6 @@ class EngineHistory:
         self.is_judged = True
         # A leak stops when its model does, so it is kept as it stood then.
         self.kept: dict[str, Leak] = {}
-        self.lasted: dict[str, Leak] = {}  # at any time, which made the live verdict a failure
 
     def add(self, usage: Usage, t: float) -> None:
         self.busy_s += t - self.t if self.was_busy else 0.001
@@ -73,7 +71,6 @@ class EngineHistory:
                 self.episode_bytes,
             )
             self.current, self.is_judged = leaks(history, plan), True
-            self.lasted |= {name: leak for name, leak in self.current.items() if leak.is_lasting}
 
     def keep(self, plan: Plan) -> None:
         self.judge(plan)
@@ -108,23 +105,21 @@ class Trends:
         self.extra_calls: Counter[int] = Counter()
 
     def add(self, interval: Interval, t: float) -> None:
-        history, worker = (
-            self.engines[self.plan.engine_of(interval.model)],
-            (interval.model, interval.worker),
-        )
+        history = self.engines[self.plan.engine_of(interval.model)]
+        worker = interval.model, interval.worker
         history.inference_count += interval.inferences
         history.reload_count += interval.reloads.count if interval.reloads else 0
         self.extra_calls[interval.model] += interval.inferences * interval.extra
-        if interval.seconds:
+        # Nothing says how many threads a device's provider may use.
+        if interval.seconds and not self.plan.models[interval.model].on_device:
             own_cpus = interval.cpu_ns / 1e9 / interval.seconds
             self.cpus_explained[worker] = own_cpus * self.pool_sizes[interval.model]
-        if self.has_stray_threads:  # then the wait for a CPU is the runtime's own doing
+        if self.has_stray_threads and interval.waited_ns:  # the runtime made itself wait
             interval = replace(interval, waited_ns=0)
-        running, drifts = (
-            len(self.running) + (worker not in self.running),
-            self.drifts[interval.model],
-        )
-        for drift, calls in zip(drifts, calls_for_drifts(interval, len(drifts)), strict=True):
+        running = len(self.running) + (worker not in self.running)
+        for drift, calls in zip(
+            self.drifts[interval.model], calls_for_drifts(interval), strict=True
+        ):
             drift.add(calls, t, running, self.crowded)
         if interval.state == "running":
             self.running.add(worker)
@@ -194,8 +189,6 @@ class Trends:
                     found.append(leak.finding)
                 elif leak.is_growth:
                     found.append(provisional(leak.finding))
-            past = history.lasted.keys() - live.keys() - history.kept.keys()
-            found += (levelled_off(history.lasted[name].finding) for name in sorted(past))
         drifts = self.drifts.items()
         slowdowns = (slowdown(self.plan.models[n].name, each, ended) for n, each in drifts)
         return [*found, *filter(None, slowdowns)]

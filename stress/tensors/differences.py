@@ -217,6 +217,10 @@ def nonfinite(
     return None
 
 
+def is_finite(values: Values) -> bool:
+    return all(a.dtype.kind in "biuO" or np.isfinite(a).all() for a in tensors_in(values))
+
+
 def names_with_nan(values: Values) -> set[str]:
     return {name for name, value in values.items() if nonfinite(name, value, infinity=False)}
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from stress.schema.plan import Plan
 from stress.schema.report import Finding, ModelReport
 from stress.schema.units import KB, figure, show_bytes, show_clock
@@ -114,12 +112,6 @@ def leak_finding(history: History, field: str, rise: Growth) -> Finding:
         time_s=began,
         figures={f"{unit}per_{per}": rate for per, rate in rates.items()},
     )
-
-
-def levelled_off(leak: Finding) -> Finding:
-    message = leak.message.replace(" grows by ", f" grew for over {LASTING_S:g} s, by ", 1)
-    advice = "Run for longer, to see whether it begins again."
-    return replace(leak, severity="warn", message=f"{message}, and then stopped", next_step=advice)
 
 
 def still_climbing(history: History, resource: Resource) -> Finding:

@@ -10,7 +10,15 @@ from msgspec.structs import replace
 
 from stress.schema.audits import AuditInfo
 from stress.schema.plan import ModelPlan, Plan
-from stress.schema.report import SCHEMA, Environment, Finding, ModelReport, Report, Verdict
+from stress.schema.report import (
+    ENDED_STATES,
+    SCHEMA,
+    Environment,
+    Finding,
+    ModelReport,
+    Report,
+    Verdict,
+)
 from stress.schema.units import counted, show_clock
 from stress.verdict.standing import as_the_user_weighs
 
@@ -106,8 +114,9 @@ def as_killed(checkpoint: Report) -> Report:
     """What stands of a run that wrote no last report. Its failures still do."""
     ending = f"the run was killed, or lost its machine, after {show_clock(checkpoint.seconds)}"
     reason = f"{checkpoint.reason}; {ending}" if checkpoint.verdict == "fail" else ending
-    ended = ("done", "gave up", "hung", "crashed", "lost")
-    models = (m if m.state in ended else replace(m, state="stopped") for m in checkpoint.models)
+    models = (
+        m if m.state in ENDED_STATES else replace(m, state="stopped") for m in checkpoint.models
+    )
     return replace(checkpoint, reason=reason, models=tuple(models))
 
 

@@ -11,7 +11,7 @@ from stress.runtime.session import Session
 from stress.runtime.values import is_foreign
 from stress.samples.new import NewInputs
 from stress.schema.facts import FIRST_NEW, Difference
-from stress.tensors.differences import tensors_in
+from stress.tensors.differences import is_finite
 from stress.tensors.types import ALIGNMENT, Values, copied, copy_of, dtype_name, is_float
 from stress.workload.buffers import GUARD
 from stress.workload.call import Call
@@ -163,10 +163,6 @@ class BoundBatch(SlidingBatch):
             if not fine.all():
                 places.update(np.flatnonzero(~fine.all(axis=1)).tolist())
         return places
-
-
-def is_finite(values: Values) -> bool:
-    return all(a.dtype.kind in "biuO" or np.isfinite(a).all() for a in tensors_in(values))
 
 
 def make_batch(maker: CallMaker, source: NewInputs, size: int, may_bind: bool = True) -> DrawnBatch:

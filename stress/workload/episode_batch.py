@@ -9,8 +9,9 @@ import numpy as np
 from stress.runtime.session import Session
 from stress.samples.new import NewInputs
 from stress.schema.facts import FIRST_NEW
+from stress.tensors.differences import is_finite
 from stress.tensors.types import copied
-from stress.workload.batches import DrawnBatch, is_finite
+from stress.workload.batches import DrawnBatch
 from stress.workload.call import Call
 from stress.workload.calls import CallMaker
 from stress.workload.episodes import Step, without

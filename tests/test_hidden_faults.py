@@ -1,0 +1,77 @@
+"""Faults that give each input the same wrong answer twice, and leave the first answers right."""
+
+import modelstress
+import numpy as np
+import pytest
+from builders import write_planted_model
+from decoders import plant, sample_decoder, stream, with_meaning
+
+
+@pytest.fixture
+def run(tmp_path, library):
+    def report(*models, **options):
+        out = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
+        return modelstress.run(*models, custom_ops=library, intra_threads=1, out=out, **options)
+
+    return report
+
+
+def causes(report):
+    return [(f.kind, f.cause) for f in report.findings if f.severity == "fail"]
+
+
+def test_a_cache_that_goes_wrong_for_new_inputs_is_found_in_a_fresh_session(cli, faults, library):
+    cases = [
+        ("by_address", {"at": 100}),
+        ("by_address", {"at": 1400, "width": 5000}),
+        ("weak_key", {}),
+        ("inputs_full", {"size": 40}),
+        ("inputs_full", {"size": 250, "dynamic": True}),
+    ]
+    result = cli(*faults(cases), "-c", 1500)
+    findings = result.each_failed("mismatch", "session-state")
+    assert findings[0]["failure"]["phase"] == "recheck"
+    bundle = result.folder / findings[0]["failure"]["bundle"]
+    assert (
+        np.load(bundle / "expected.npz")["y"].tolist()
+        == np.load(bundle / "inputs.npz")["x"].tolist()
+    )
+    cli("replay", bundle, "--custom-ops", library, "-c", 20).not_judged("the many inputs")
+
+
+def test_a_cache_that_has_room_is_no_fault(cli, fault):
+    cli(*fault("inputs_full", size=100_000), "-c", 1500, "--workers", 2).passed()
+
+
+def test_so_is_a_cache_of_shapes_and_one_in_a_decoder(run, tmp_path):
+    shapes = write_planted_model(tmp_path / "shapes.onnx", "shapes_full", size=30)
+    decoder = sample_decoder(tmp_path)
+    plant(decoder / "model.onnx", "logits", "inputs_full", size=60)
+    models = {"path": shapes, "dim": "rows=1..200"}, {"path": decoder, "new_tokens": 4}
+    report = run(*models, count=1500, audit=False)
+    assert causes(report) == [("mismatch", "session-state")] * 2
+
+
+def test_an_input_that_only_this_process_rejects_is_not_invalid(cli, fault):
+    finding = cli(*fault("exhausted", at=22, size=750), "-c", 4000, "--no-audit").failed("error")
+    assert "a fresh process takes" in finding["message"]
+
+
+def test_every_listed_shape_is_audited(run, tmp_path):
+    model = write_planted_model(tmp_path / "m.onnx", "wrong_at_length", size=32 * 7, layers=60)
+    assert causes(run(model, dim="rows=1,2,3,7", samples=60, count=1)) == [("incorrect", "kernel")]
+
+
+def test_a_longer_audit_takes_more_inputs_and_the_midst_of_episodes(tmp_path, library):
+    rare = write_planted_model(tmp_path / "rare.onnx", "wrong_input_in", size=40)
+    summing = stream(tmp_path / "s.onnx", update="Identity(sum)")
+    midway = with_meaning(plant(summing, "stateN", "wrong_between", at=3000, size=3700))
+    fixed = (
+        {"path": rare, "dim": "rows=2", "range": "x=0:1"},
+        {"path": midway, "range": "chunk=0:0.6"},
+    )
+    report = modelstress.audit(*fixed, custom_ops=library, duration=300, out=tmp_path / "audit")
+    assert [(f.model, f.kind) for f in report.findings] == [
+        ("rare", "incorrect"),
+        ("s", "incorrect"),
+    ]

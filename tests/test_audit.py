@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from builders import doubler, weights, write_model, write_planted_model
-from conftest import SAMPLES, needs_runtime
+from conftest import ROOT, SAMPLES, needs_runtime
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from real_bugs import BUGS
@@ -124,11 +124,8 @@ def test_a_deep_audit_passes_rounding_however_it_is_amplified(tmp_path):
 
 @pytest.mark.usefixtures("cache")
 @pytest.mark.skipif(sys.platform != "linux", reason="the cache is moved with XDG_CACHE_HOME")
-def test_a_real_optimizer_bug_gets_a_cure_that_works(cli, tmp_path, cache):
-    model, old = (
-        BUGS["pad_maxpool"].write(tmp_path / "m.onnx"),
-        ["--runtime", "onnxruntime==1.20.1"],
-    )
+def test_a_real_optimizer_bug_gets_a_cure_that_works(cli, cache):
+    model, old = ROOT / "docs/pad_maxpool.onnx", ["--runtime", "onnxruntime==1.20.1"]
     result = cli(model, "-c", 5, *old)
     finding = result.failed("incorrect", "optimization")
     assert finding["op_types"] == ["Pad", "MaxPool"]

@@ -90,8 +90,15 @@ def test_the_docs_name_every_option_and_link_only_to_what_exists():
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
     assert [option.flag for option in OPTIONS if option.flag not in text] == []
     for page in pages:
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page, target)
+        for target, heading in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text("utf-8")):
+            file = page.parent / target if target else page
+            assert file.exists(), (page, target)
+            assert not heading or heading in headings(file), (page, heading)
+
+
+def headings(page):
+    titles = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8").lower())
+    return {re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles}
 
 
 def test_engines_elsewhere_get_the_versions_that_we_declare():

@@ -120,8 +120,8 @@ def test_a_state_follows_the_batch_of_a_file_and_chunks_may_overlap(cli, tmp_pat
     ("options", "chunk"), [({}, 576), ({"sample_rate": 8000}, 288), ({"overlap": 0}, 512)]
 )
 def test_sileros_interface_gets_its_overlap_unasked(tmp_path, options, chunk):
-    text = """(float[?,?] input, float[2,?,4] state, int64 sr) => (float[?,?] y, float[2,?,4] stateN)
-        { y = Neg(input) stateN = Cos(state) }"""
+    text = """(float[?,?] input, float[2,?,4] state, int64 sr)
+        => (float[?,?] y, float[2,?,4] stateN) { y = Neg(input) stateN = Cos(state) }"""
     soundfile.write(sound := tmp_path / "a.wav", np.arange(1000) / 1024, 16000, "FLOAT")
     model, saved = write_model(tmp_path / "m.onnx", text), tmp_path / "saved"
     modelstress.run(

@@ -162,71 +162,53 @@ def tolerance_check():
 
 
 def cases(b):
-    yield "small, 1 model / C loop", "0.95", lambda: b.against_c(["small"])
-    yield "small, 2 models / C loop", "0.95", lambda: b.against_c(["small"] * 2)
-    yield "small, 8 models / C loop", "0.95", lambda: b.against_c(["small"] * 8)
-    yield "MNIST, 1 model / C loop", "0.93", lambda: b.against_c(["mnist"])
-    yield "MNIST, --runtime / C loop", "0.93", lambda: b.against_c(["mnist"], *SAME_RUNTIME)
-    yield "MNIST, 2 models / C loop", "0.90", lambda: b.against_c(["mnist"] * 2)
-    yield "MNIST, 8 models / C loop", "0.90", lambda: b.against_c(["mnist"] * 8)
-    yield "MNIST, 8 models isolated / C loop", "", lambda: b.against_c(["mnist"] * 8, "--isolate")
-    yield "MNIST, 64 models / C loop", "", lambda: b.against_c(["mnist"] * 64)
-    yield "ocr_cls / C loop", "0.97", lambda: b.against_c(["ocr_cls"])
-    yield "minilm_int8, 2 models / C loop", "0.97", lambda: b.against_c(["minilm_int8"] * 2)
-    yield "3 MB output, 1 model / C loop", "0.85", lambda: b.against_c(["wide"])
-    yield "3 MB output, 2 models / C loop", "0.85", lambda: b.against_c(["wide"] * 2)
-    yield "30 MB output / C loop", "", lambda: b.against_c(["wide10"])
-    yield "tiny, 1 model / C loop", "0.50", lambda: b.against_c(["tiny"])
-    yield "tiny, 2 models isolated / C loop", "0.50", lambda: b.against_c(["tiny"] * 2, "--isolate")
-    yield "tiny, 2 models in one process / C loop", "", lambda: b.against_c(["tiny"] * 2)
-    yield "four real models / Python loop", "2", lambda: b.against("python", MIX)
-    yield "MNIST / Polygraphy", "5", lambda: b.against("polygraphy", ["mnist"])
-    yield "ocr_cls / Polygraphy", "5", lambda: b.against("polygraphy", ["ocr_cls"])
-    yield "MNIST p50 / C loop's time", "0.9 to 1.1", lambda: b.p50("mnist")
-    yield "ocr_cls p50 / C loop's time", "0.9 to 1.1", lambda: b.p50("ocr_cls")
-    yield "dashboard at 200x60 / --no-tui", "0.97", b.dashboard
-    yield "tolerance check of 3 MB / np.allclose", "2", tolerance_check
-    yield "start-up / importing and loading", "3, or 2 s more than with no audit", b.start_up
-    yield (
-        "overhead, 80 models / 8",
-        "10 at most",
-        lambda: b.overhead(["mnist"] * 80) / b.overhead(["mnist"] * 8),
-    )
+    yield "small, 1 model / C loop", lambda: b.against_c(["small"])
+    yield "small, 2 models / C loop", lambda: b.against_c(["small"] * 2)
+    yield "small, 8 models / C loop", lambda: b.against_c(["small"] * 8)
+    yield "MNIST, 1 model / C loop", lambda: b.against_c(["mnist"])
+    yield "MNIST, --runtime / C loop", lambda: b.against_c(["mnist"], *SAME_RUNTIME)
+    yield "MNIST, 2 models / C loop", lambda: b.against_c(["mnist"] * 2)
+    yield "MNIST, 8 models / C loop", lambda: b.against_c(["mnist"] * 8)
+    yield "MNIST, 8 models isolated / C loop", lambda: b.against_c(["mnist"] * 8, "--isolate")
+    yield "MNIST, 64 models / C loop", lambda: b.against_c(["mnist"] * 64)
+    yield "ocr_cls / C loop", lambda: b.against_c(["ocr_cls"])
+    yield "minilm_int8, 2 models / C loop", lambda: b.against_c(["minilm_int8"] * 2)
+    yield "3 MB output, 1 model / C loop", lambda: b.against_c(["wide"])
+    yield "3 MB output, 2 models / C loop", lambda: b.against_c(["wide"] * 2)
+    yield "30 MB output / C loop", lambda: b.against_c(["wide10"])
+    yield "tiny, 1 model / C loop", lambda: b.against_c(["tiny"])
+    yield "tiny, 2 models isolated / C loop", lambda: b.against_c(["tiny"] * 2, "--isolate")
+    yield "tiny, 2 models in one process / C loop", lambda: b.against_c(["tiny"] * 2)
+    yield "four real models / Python loop", lambda: b.against("python", MIX)
+    yield "MNIST / Polygraphy", lambda: b.against("polygraphy", ["mnist"])
+    yield "ocr_cls / Polygraphy", lambda: b.against("polygraphy", ["ocr_cls"])
+    yield "MNIST p50 / C loop's time", lambda: b.p50("mnist")
+    yield "ocr_cls p50 / C loop's time", lambda: b.p50("ocr_cls")
+    yield "dashboard at 200x60 / --no-tui", b.dashboard
+    yield "tolerance check of 3 MB / np.allclose", tolerance_check
+    yield "start-up / importing and loading", b.start_up
+    yield "overhead, 80 models / 8", lambda: b.overhead(["mnist"] * 80) / b.overhead(["mnist"] * 8)
     yield (
         "overhead, 10 times the duration",
-        "10 at most",
         lambda: b.overhead(["mnist"], 10) / b.overhead(["mnist"]),
     )
-    yield (
-        "overhead, 10 times the tensor",
-        "10 at most",
-        lambda: b.overhead(["wide10"]) / b.overhead(["wide"]),
-    )
-    yield "perf, MNIST / C loop", "", lambda: b.drop_in("perf", "mnist")
-    yield "perf, 3 MB output / C loop", "", lambda: b.drop_in("perf", "wide")
-    yield "mldev, MNIST / C loop", "", lambda: b.drop_in("mldev", "mnist")
-    yield "mldev, 3 MB output / C loop", "", lambda: b.drop_in("mldev", "wide")
-    yield (
-        "file input, MNIST / C loop",
-        "",
-        lambda: b.against_c(["mnist"], "--input", b.sample("mnist")),
-    )
-    yield "queued bursts, MNIST / C loop", "", lambda: b.against_c(["mnist"], "--burst", 16)
-    yield (
-        "paced at 10,000/s, MNIST p50 / C loop's time",
-        "",
-        lambda: b.p50("mnist", "--rate", 10_000),
-    )
-    yield "--compare 0, MNIST / C loop", "0.90", lambda: b.against_c(["mnist"], "-p", 0)
-    yield "--compare 0, ocr_cls / C loop", "", lambda: b.against_c(["ocr_cls"], "-p", 0)
-    yield "dynamic output shape / C loop", "", lambda: b.against_c(["dynamic"])
-    for name, copies, least in (("mnist", 1, "0.2"), ("mnist", 8, "0.05"), ("wide", 1, "0.2")):
+    yield "overhead, 10 times the tensor", lambda: b.overhead(["wide10"]) / b.overhead(["wide"])
+    yield "perf, MNIST / C loop", lambda: b.drop_in("perf", "mnist")
+    yield "perf, 3 MB output / C loop", lambda: b.drop_in("perf", "wide")
+    yield "mldev, MNIST / C loop", lambda: b.drop_in("mldev", "mnist")
+    yield "mldev, 3 MB output / C loop", lambda: b.drop_in("mldev", "wide")
+    yield "file input, MNIST / C loop", lambda: b.against_c(["mnist"], "--input", b.sample("mnist"))
+    yield "queued bursts, MNIST / C loop", lambda: b.against_c(["mnist"], "--burst", 16)
+    yield "paced at 10,000/s, MNIST p50 / C loop's time", lambda: b.p50("mnist", "--rate", 10_000)
+    yield "--compare 0, MNIST / C loop", lambda: b.against_c(["mnist"], "-p", 0)
+    yield "--compare 0, ocr_cls / C loop", lambda: b.against_c(["ocr_cls"], "-p", 0)
+    yield "dynamic output shape / C loop", lambda: b.against_c(["dynamic"])
+    for name, copies in (("mnist", 1), ("mnist", 8), ("wide", 1)):
         share = partial(b.new_inputs_per_call, [name] * copies)
-        yield f"new inputs per call, {copies} x {LABELS[name]}", least, share
+        yield f"new inputs per call, {copies} x {LABELS[name]}", share
     for one_in in (1000, 100_000):
         yield (
             f"seconds to find a fault in 1 input of {one_in:,}",
-            "",
             partial(b.seconds_to_detect, one_in),
         )
 
@@ -241,15 +223,13 @@ def main():
     args.folder.mkdir(parents=True, exist_ok=True)
     models.generate(args.folder)
     models.download(args.folder)
-    print("| case | target | median | range |\n|---|---|---|---|")
+    print("| case | median | range |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        for name, target, measure in cases(
-            Bench(args.folder.absolute(), Path(scratch), args.seconds)
-        ):
+        for name, measure in cases(Bench(args.folder.absolute(), Path(scratch), args.seconds)):
             if any(word in name for word in args.only):
                 ratios = [measure() for _ in range(args.rounds)]
                 spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-                print(f"| {name} | {target} | {median(ratios):.2f} | {spread} |", flush=True)
+                print(f"| {name} | {median(ratios):.2f} | {spread} |", flush=True)
 
 
 if __name__ == "__main__":

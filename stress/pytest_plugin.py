@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from stress.schema.report import Report
 
 
+GATES = ("cosine", "top", "error")
+
+
 class Tester:
     """The API's functions, each of which fails the test unless its verdict is a pass."""
 
@@ -24,7 +27,11 @@ class Tester:
         return passing("capacity", models, options)
 
     def compare(self, first: "ModelArgument", second: "ModelArgument", **options: Any) -> "Report":
-        return passing("compare", (first, second), options)
+        report = passing("compare", (first, second), options)
+        if not any(result.requirement.lower().startswith(GATES) for result in report.requirements):
+            message = "Any two models would pass. Require some agreement, such as 'cosine>0.99'."
+            pytest.fail(message, pytrace=False)
+        return report
 
 
 def passing(
@@ -32,8 +39,12 @@ def passing(
 ) -> "Report":
     from stress import api
     from stress.report.summary import plain_verdict
+    from stress.schema.errors import InputError
 
-    report: Report = getattr(api, function)(*models, **options)
+    try:
+        report: Report = getattr(api, function)(*models, **options)
+    except InputError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
     if report.verdict != "pass":
         pytest.fail(plain_verdict(report), pytrace=False)
     return report

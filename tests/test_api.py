@@ -124,10 +124,14 @@ def test_healthy(modelstress):
 
 def test_slow(modelstress):
     modelstress.run("double.onnx", count=5, require="max<1ns")
+
+def test_no_gate(modelstress):
+    modelstress.compare("double.onnx", "double.onnx", count=5, audit=False, samples=2)
 """)
     printed = subprocess.run(
         [sys.executable, "-m", "pytest"], capture_output=True, text=True
     ).stdout
-    assert "1 failed, 2 passed" in printed
+    assert "2 failed, 2 passed" in printed
+    assert "Any two models would pass" in printed
     assert "FAIL threshold in double: required max<1ns" in printed
     assert Path(re.search(r"reports: (.*)", printed)[1], "report.html").is_file()

@@ -133,6 +133,9 @@ def test_a_real_optimizer_bug_gets_a_cure_that_works(cli, cache):
     cli(model, "-c", 5, *old, *finding["cure"].split()).passed()
     bundle, (faulty,) = bundle_of(result, finding), cache.glob("onnxruntime-1.20.1*/bin/python")
     assert repro(bundle, faulty) == 1
+    issue = (bundle / "issue.md").read_text()
+    assert "kernel_shape" in issue
+    assert "entry('optimization.disable_specified_optimizers', 'Pad_Fusion')" in issue
     cli(model, "-c", 5, "--runtime", "onnxruntime==1.17.3").passed()
     assert repro(bundle, *cache.glob("onnxruntime-1.17.3*/bin/python")) == 0
 

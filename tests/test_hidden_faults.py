@@ -20,13 +20,15 @@ def causes(report):
     return [(f.kind, f.cause) for f in report.findings if f.severity == "fail"]
 
 
-def test_a_cache_that_goes_wrong_for_new_inputs_is_found_in_a_fresh_session(cli, faults, library):
+def test_a_cache_that_goes_wrong_for_new_inputs_is_found_by_a_fresh_process(cli, faults, library):
     cases = [
         ("by_address", {"at": 100}),
         ("by_address", {"at": 1400, "width": 5000}),
         ("weak_key", {}),
-        ("inputs_full", {"size": 40}),
-        ("inputs_full", {"size": 250, "dynamic": True}),
+        ("inputs_full", {"size": 40, "at": 0}),
+        ("inputs_full", {"size": 250, "at": 0, "dynamic": True}),
+        ("thread_full", {"size": 200}),
+        ("process_full", {"size": 200}),
     ]
     result = cli(*faults(cases), "-c", 1500)
     findings = result.each_failed("mismatch", "session-state")
@@ -40,21 +42,29 @@ def test_a_cache_that_goes_wrong_for_new_inputs_is_found_in_a_fresh_session(cli,
 
 
 def test_a_cache_that_has_room_is_no_fault(cli, fault):
-    cli(*fault("inputs_full", size=100_000), "-c", 1500, "--workers", 2).passed()
+    result = cli(*fault("inputs_full", size=100_000, at=0), "-c", 1500, "--workers", 2).passed()
+    assert (result.model["rechecked"] > 1, "no recheck" in result.out) == (True, False)
+    assert "no recheck of model" in cli(*fault("clean"), "-c", 30, "--no-audit").passed().out
+
+
+def test_each_workers_session_is_rechecked(cli, fault):
+    """The first session only chooses samples."""
+    own = ["--workers", 2, "--sessions", "own", "--no-audit"]
+    cli(*fault("inputs_full", size=20, at=3), "-c", 3000, *own).failed("mismatch", "session-state")
 
 
 def test_so_is_a_cache_of_shapes_and_one_in_a_decoder(run, tmp_path):
     shapes = write_planted_model(tmp_path / "shapes.onnx", "shapes_full", size=30)
     decoder = sample_decoder(tmp_path)
-    plant(decoder / "model.onnx", "logits", "inputs_full", size=60)
-    models = {"path": shapes, "dim": "rows=1..200"}, {"path": decoder, "new_tokens": 4}
+    plant(decoder / "model.onnx", "present.0.key", "long_full", at=64 * 40, size=40)
+    models = {"path": shapes, "dim": "rows=1..200"}, {"path": decoder, "new_tokens": 12}
     report = run(*models, count=1500, audit=False)
     assert causes(report) == [("mismatch", "session-state")] * 2
 
 
 def test_an_input_that_only_this_process_rejects_is_not_invalid(cli, fault):
-    finding = cli(*fault("exhausted", at=22, size=750), "-c", 4000, "--no-audit").failed("error")
-    assert "a fresh process takes" in finding["message"]
+    result = cli(*fault("exhausted", at=22, size=850), "-c", 20_000, "--no-audit", "-p", 0)
+    assert "a fresh process takes" in result.failed("error")["message"]
 
 
 def test_every_listed_shape_is_audited(run, tmp_path):

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import pytest
 from conftest import wait_until_measuring
+from msgspec.structs import replace
 from simulation import final_report, interval, simulated_run, ticks
 
 from stress.schema.report import Usage
@@ -16,13 +17,14 @@ from stress.supervisor.events import Measured, RunningOn
 WEEK = 7 * 86400
 
 
-def soak(seconds, megabytes, phase=0.0):
+def soak(seconds, megabytes, phase=0.0, in_one_call=False):
     """Memory follows this function of time, and the run goes on for as long as it asks to."""
     state, noise = simulated_run("m"), random.Random(1)
 
     def tick(t, last, **flags):
         size = (100 + megabytes(t + phase) + noise.random() / 4) * MB
-        state.apply(interval(0, t - last, 2**17, extra=flags.pop("extra", False)), t)
+        calls = interval(0, t - last, 2**17, extra=flags.pop("extra", False))
+        state.apply(replace(calls, inferences=0, service=None) if in_one_call else calls, t)
         state.apply(Measured({0: Usage(t, size, 100, 4, 4, allocated_bytes=size)}, **flags), t)
 
     for last, t in pairwise([0, *ticks(seconds)]):
@@ -98,6 +100,11 @@ def test_a_lasting_leak_fails_live_with_its_rate_and_start_and_needs_no_more_tim
     assert leak.time_s == pytest.approx(400, abs=50)
     (young,) = soak(10, lambda t: t)[0].findings
     assert (young.severity, young.provisional) == ("warn", True)
+
+
+def test_memory_that_one_long_call_takes_is_no_leak():
+    live, report, _ = soak(50, lambda t: 10 * t, in_one_call=True)
+    assert (live.verdict, [f.severity for f in report.findings]) == ("interrupted", ["warn"])
 
 
 def test_real_leaks_of_every_resource_are_found_and_named(cli, fault):

@@ -122,3 +122,11 @@ def test_a_wait_for_the_runtimes_own_stray_threads_is_no_excuse(start):
     (finding,) = soak(10, **starved, cpu=later(100, 200))[1].findings
     assert (finding.kind, finding.severity) == ("slowdown", "fail")
     assert not soak(10, **starved, cpu=later(100, 17), others=later(0, 183))[1].findings
+
+
+def test_a_window_that_was_all_waiting_sets_no_impossible_best():
+    state = simulated_run("m")
+    for t in range(1, 60):
+        calls = interval(0, 0.25, 100 * US, calls=2500)
+        state.apply(replace(calls, waited_ns=10**9) if t == 3 else calls, t / 4)
+    assert final_report(state, 15).findings == ()

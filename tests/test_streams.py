@@ -130,6 +130,13 @@ def test_sileros_interface_gets_its_overlap_unasked(tmp_path, options, chunk):
     assert np.load(saved / "m/inputs/0000.npz")["input"].shape[-1] == chunk
 
 
+def test_inputs_of_one_axis_are_no_recurrent_state(tmp_path):
+    text = """(float[n,3] chunk, float[3] state) => (float[n,3] level, float[3] stateN)
+        { level = Add(chunk, state) stateN = Cos(state) }"""
+    model = write_model(tmp_path / "m.onnx", text)
+    assert modelstress.run(model, batch=2, count=9, out=tmp_path / "run").verdict == "pass"
+
+
 def test_a_stream_is_not_cut_under_its_reference_and_an_overflow_is_named(tmp_path):
     model, kept = stream(tmp_path / "m.onnx", update="Exp(sum)"), tmp_path / "kept"
     report = modelstress.run(model, count=1, save_samples=kept, audit=False, out=tmp_path / "a")

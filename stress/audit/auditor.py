@@ -41,7 +41,7 @@ class Auditor:
         self.trace_until = 0.0  # after that, only a suspicion is traced
         self.false_leads = 0
         self.audited: set[str] = set()  # the cases' labels
-        self.has_random_outputs = False
+        self.has_random_outputs = self.traces_in_parts = False
         self.on_case: Callable[[Case], None] = lambda case: None
         self.run_model: Runner | None = None
         self.trace_model: Runner | None = None
@@ -151,6 +151,7 @@ class Auditor:
         """Returns the outputs that the traced runtime gave, and the bodies that were reached."""
         values, bodies = dict(inputs), list[Suspect]()
         parts = list(segments(piece, first.sizes))
+        self.traces_in_parts |= piece.is_the_model and len(parts) > 1
         for number, part in enumerate(parts):
             seen: Values = {}
             if part.can_run_on(values) or part is piece:
@@ -165,7 +166,7 @@ class Auditor:
                 *(name for later in parts[number + 1 :] for name in later.taken),
             }
             values = {n: v for n, v in (values | survey.values).items() if n in needed}
-        return values if len(parts) == 1 and seen else {}, bodies
+        return values if seen else {}, bodies
 
     def tracer(self, piece: Piece, values: Values) -> Runner:
         if not piece.is_the_model:
@@ -185,7 +186,11 @@ class Auditor:
         self, piece: Piece, inputs: Values, ours: Values, answers: Values, case: Case
     ) -> None:
         """For a fault that tracing hides, or that only the session under test has."""
+        # A trace in parts need not give the same bits, so its steps stand by themselves.
+        traced = (node for node in piece.nodes if node.place in self.coverage.compared_locally)
+        settled = set(traced) - self.judge.undecided if self.traces_in_parts else set()
         if not piece.nodes or not self.judge.dispute(piece, inputs, ours, answers):
+            self.judge.undecided -= settled
             return
         suspect = Suspect(piece, self.plain.all_tensors(piece, inputs))
         for experiment in (self.experiments.wrong_answer, self.findings.repeats):

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from stress.audit.subject import Subject
+from stress.runtime.installed import OPTIMIZATION_LEVELS
 from stress.runtime.optimizers import CURING_SETTINGS, DISABLED, OPTIMIZERS
 from stress.schema.audits import AuditCause, Symptom
 from stress.schema.units import command_line
 
 SEARCH_S = 20.0
-LEVELS = ("none", "basic", "extended", "all")
+LEVELS = tuple(OPTIMIZATION_LEVELS)
 
 
 class Cure(NamedTuple):

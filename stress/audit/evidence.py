@@ -1,25 +1,32 @@
 """Write a minimal model, its inputs, the right answer and a script that shows the fault."""
 
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from string import Template
 
 import numpy as np
+import onnx
 
 from stress.audit.plain import KNOWN_DOMAINS
 from stress.audit.rounding import allowance, precision_of
 from stress.audit.shrinking import Shown
 from stress.audit.subject import Subject
 from stress.graph.pieces import Piece, PlacedNode
-from stress.runtime.settings import LEVELS
+from stress.runtime.installed import OPTIMIZATION_LEVELS
+from stress.runtime.values import is_plain_tensor
 from stress.schema.audits import MINIMAL_INPUTS, MINIMAL_MODEL, RIGHT_ANSWER, NodeSketch
+from stress.tensors.differences import describe
 from stress.tensors.formats import write_npz
-from stress.tensors.types import Values
+from stress.tensors.types import Value, Values
 
 RUNS = {"varies": 5000, "unset": 4}
+SHOWN_VALUES, LISTING_CHARS = 16, 6000
 MOST_SKETCHED, MOST_NEIGHBOURS = 16, 4
 
 
-def write_evidence(folder: Path, subject: Subject, shown: Shown, inputs: Values) -> None:
+def write_evidence(folder: Path, subject: Subject, shown: Shown, inputs: Values) -> str:
+    """Returns the minimal model as text."""
     piece, observed = shown
     expected, allowed = observed.dispute.expected, observed.dispute.allowed
     model = piece.to_model(inputs, {n: v for n, v in expected.items() if isinstance(v, np.ndarray)})
@@ -40,6 +47,24 @@ def write_evidence(folder: Path, subject: Subject, shown: Shown, inputs: Values)
     template = Template(Path(__file__).with_name("repro.py.txt").read_text(encoding="utf-8"))
     script = template.substitute(settings=settings_of(subject, shown))
     (folder / "repro.py").write_text(script, encoding="utf-8")
+    return listing(model, inputs, known)
+
+
+def listing(model: onnx.ModelProto, inputs: Values, expected: Mapping[str, Value]) -> str:
+    """Large constants show as inputs, without their values. This changes the model."""
+    for tensor in [t for t in model.graph.initializer if math.prod(t.dims) > SHOWN_VALUES]:
+        model.graph.initializer.remove(tensor)
+        if all(info.name != tensor.name for info in model.graph.input):
+            info = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            model.graph.input.append(info)
+    lines = [onnx.printer.to_text(model)[:LISTING_CHARS]]
+    for side, values in (("given", inputs), ("expected", expected)):
+        lines += [
+            f"# {side} {n}: {describe(np.asarray(v))}"
+            for n, v in values.items()
+            if is_plain_tensor(v)
+        ]
+    return "\n".join(lines)
 
 
 def settings_of(subject: Subject, shown: Shown) -> str:
@@ -51,7 +76,7 @@ def settings_of(subject: Subject, shown: Shown) -> str:
     settings = {
         "SYMPTOM": shown.observed.symptom,
         "RUNS": RUNS.get(shown.observed.symptom, 1),
-        "LEVEL": f"ORT_{LEVELS[model.optimization]}",
+        "LEVEL": f"ORT_{OPTIMIZATION_LEVELS[model.optimization]}",
         "THREADS": subject.settings.intra_threads,
         "CONFIG": model.session_config,
         "PROVIDERS": [(first, model.provider_options), *((name, {}) for name in behind)],

@@ -174,11 +174,10 @@ class Findings:
         self.symptoms.add(observed.symptom)
         kind = kind_of(observed)
         weight_bytes = piece.scope.constant_bytes(piece.taken)
-        bundle, has_model = self.new_bundle(kind, case.inputs), False
+        bundle, listing = self.new_bundle(kind, case.inputs), ""
         if bundle and weight_bytes <= LARGEST_WEIGHTS:
             with suppress(Exception):  # a full disk costs the evidence, not the finding
-                write_evidence(bundle[1], subject, shown, inputs)
-                has_model = True
+                listing = write_evidence(bundle[1], subject, shown, inputs)
         diagnosis = Diagnosis(
             observed.symptom,
             cure.cause,
@@ -191,8 +190,9 @@ class Findings:
             observed.wrong,
             cure.flags,
             cure.optimizer,
-            has_model,
+            bool(listing),
             weight_bytes,
+            listing,
         )
         self.send(
             Failure(

@@ -1,5 +1,7 @@
 """Compute a node with noise somewhat above rounding, to learn how far rounding could reach."""
 
+from functools import cache
+
 import numpy as np
 
 from stress.audit.plain import Method
@@ -18,6 +20,7 @@ EXACT = {
     *("Less", "LessOrEqual", "IsInf", "IsNaN", "NonZero", "Shape", "Size"),
 }
 NOISE_ON_OUTPUTS_ONLY = ("Resize", "Upsample", "Range", "DequantizeLinear")
+NOISE_TABLE = 65_521  # a prime, so that no row of a tensor repeats another
 NOISE_BY_TYPE = {"float32": 4e-6, "float16": 2e-3}
 
 
@@ -74,13 +77,26 @@ def shaken(value: Value, rng: np.random.Generator, noise: float) -> Value:
     if not isinstance(value, np.ndarray) or not has_floats(value):
         return value
     with np.errstate(all="ignore"):
-        wide = value.astype(np.float64 if value.itemsize == 8 else np.float32)
-        if (np.abs(wide) <= WHOLE_NUMBERS).all() and (wide == np.rint(wide)).all():
+        wide = value.astype(np.float64 if value.itemsize == 8 else np.float32, copy=False)
+        if are_counts(wide.flat[:64]) and are_counts(wide):
             return value
-        factors = rng.random(value.shape, np.float32) - 0.5
-        factors = 1 + noise * (factors + np.copysign(0.5, factors, dtype=np.float32))
-        moved = (wide * factors).astype(value.dtype)
-        return np.where(np.isfinite(moved), moved, value)
+        start = rng.integers(NOISE_TABLE)
+        factors = 1 + noise * noise_table()[start : start + min(NOISE_TABLE, value.size)]
+        moved = np.asarray(wide * np.resize(factors, value.shape), value.dtype)
+        return (
+            moved if (is_finite := np.isfinite(moved)).all() else np.where(is_finite, moved, value)
+        )
+
+
+def are_counts(values: Array) -> bool:
+    return bool((np.abs(values) <= WHOLE_NUMBERS).all() and (values == np.rint(values)).all())
+
+
+@cache
+def noise_table() -> Array:
+    """Values of either sign, from 0.5 to 1 in size. Drawing anew would be slow."""
+    drawn = np.random.default_rng(0).random(2 * NOISE_TABLE, np.float32) - np.float32(0.5)
+    return np.asarray(drawn + np.copysign(0.5, drawn, dtype=np.float32))
 
 
 def stepped(quantized: Array, rng: np.random.Generator, sign: int) -> Array:

@@ -4,6 +4,7 @@ A plain allowance settles most cases. For the rest, the piece is computed again 
 above rounding in every inexact node, and what that noise can move is allowed too.
 """
 
+import itertools
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -143,12 +144,36 @@ class Judge:
         method: Method | None = None,
     ) -> Dispute | None:
         """None if `actual` is not shown to be beyond rounding of `expected`, from `method`."""
-        method = method or self.plain.alone
         tensors = [*inputs.values(), *expected.values()]
         precision = precision_of(piece.scope, piece.nodes, tensors, self.on_device)
-        if not (far := [n for n, v in expected.items() if not is_close(v, actual[n], precision)]):
+        if all(is_close(value, actual[name], precision) for name, value in expected.items()):
             return None
-        runs = self.noisy_runs(piece, inputs, method, precision)
+        # Each run can only excuse more, and one of a whole model may take a minute.
+        weigh = partial(self.beyond_noise, piece, expected, actual, precision)
+        runs = [] if method else [expected]
+        try:
+            for each in with_and_without_noise(method or self.plain.alone, precision)[len(runs) :]:
+                runs.append(self.plain.evaluate(piece, inputs, each))
+                if len(runs) > 1 and not weigh(runs):
+                    return None
+        except Exception:  # noise made a node fail
+            return weigh([])
+        if precision != SINGLE:  # the runtime may keep more bits between nodes than they say
+            with suppress(Exception):
+                wide = partial(unrounded, method or self.plain.alone)
+                runs.append(self.plain.evaluate(piece, inputs, wide))
+        return weigh(runs)
+
+    def beyond_noise(
+        self,
+        piece: Piece,
+        expected: Values,
+        actual: Values,
+        precision: Precision,
+        runs: list[Values],
+    ) -> Dispute | None:
+        """The first of the `runs` has no noise."""
+        far = [name for name, v in expected.items() if not is_close(v, actual[name], precision)]
         found: list[Difference] = []
         allowed: dict[str, Array] = {}
         for name, value in expected.items():
@@ -167,23 +192,10 @@ class Judge:
                     found += filter(None, [beyond(label, array, got[label], allowed[label])])
         return Dispute(found, expected, actual, allowed) if found else None
 
-    def noisy_runs(
-        self, piece: Piece, inputs: Values, method: Method, precision: Precision
-    ) -> list[Values]:
-        """The first has no noise. There are none if noise makes a node fail."""
-        noisy: list[Method] = [
-            partial(with_noise, method, precision.noise, seed, sign)
-            for seed in range(NOISE_PAIRS)
-            for sign in (1, -1)
-        ]
-        try:
-            runs = [self.plain.evaluate(piece, inputs, each) for each in (method, *noisy)]
-        except Exception:
-            return []
-        if precision != SINGLE:  # the runtime may keep more bits between nodes than they say
-            with suppress(Exception):
-                runs.append(self.plain.evaluate(piece, inputs, partial(unrounded, method)))
-        return runs
+
+def with_and_without_noise(method: Method, precision: Precision) -> list[Method]:
+    seeds = itertools.product(range(NOISE_PAIRS), (1, -1))
+    return [method, *(partial(with_noise, method, precision.noise, *seed) for seed in seeds)]
 
 
 def allowing_noise(expected: Array, runs: list[Array], precision: Precision) -> Array:

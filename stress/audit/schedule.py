@@ -123,7 +123,7 @@ def survivors(
     waiting = [case for case in cases if all(map(is_plain_tensor, case.inputs.values()))]
     content = auditor.model.scope.content
     while waiting and time.monotonic() < deadline:
-        returned, crash, _ = auditor.subject.apart(content, [c.inputs for c in waiting], limit_s)
+        returned, crash = auditor.subject.apart(content, [c.inputs for c in waiting], limit_s)
         if crash:
             auditor.explain_crash(waiting[returned], crash)
         for case in waiting[:returned]:

@@ -10,7 +10,7 @@ import onnx
 from msgspec.structs import replace
 
 from stress.graph.pieces import Piece
-from stress.runtime.apart import ApartRun, run_apart
+from stress.runtime.apart import Request, run_apart, write_job
 from stress.runtime.providers import CPU
 from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
@@ -19,6 +19,11 @@ from stress.tensors.types import Values, copy_of
 
 Watch = Callable[[], AbstractContextManager[object]]
 Runner = Callable[[Values], Values]
+
+
+class ApartRun(NamedTuple):
+    returned: int  # from this many of the inputs
+    crash: str | None  # how the process ended on the next one
 
 
 class Subject(NamedTuple):
@@ -35,8 +40,15 @@ class Subject(NamedTuple):
 
     def plain(self) -> "Subject":
         """Unoptimized, on one thread of the CPU."""
-        settings = SessionSettings((CPU,), 1, False, throwaway=True)
-        return self._replace(model=self.model.unoptimized(), settings=settings)
+        on_cpu = self.with_plan(
+            optimization="none",
+            provider="cpu",
+            provider_library=None,
+            provider_options={},
+            session_config={},
+            device_id=None,
+        )
+        return on_cpu._replace(settings=SessionSettings((CPU,), 1, False, throwaway=True))
 
     def load(self, content: bytes | None) -> Session:
         """With no content, the user's file."""
@@ -54,8 +66,14 @@ class Subject(NamedTuple):
         return run
 
     def apart(self, content: bytes | None, inputs: Sequence[Values], limit_s: float) -> ApartRun:
-        with self.loading():
-            return run_apart(self.model, self.settings.intra_threads, content, inputs, limit_s)
+        """The inputs must be tensors of numpy's own types."""
+        with self.loading(), tempfile.TemporaryDirectory(prefix="modelstress-") as folder:
+            requests = list(map(Request, inputs))
+            job = write_job(
+                Path(folder), self.model, self.settings.intra_threads, content, requests
+            )
+            crash = run_apart([job], limit_s)
+            return ApartRun(job.returned, crash)
 
     def open(self, piece: Piece, values: Values) -> Runner:
         return self.runner(content_of(piece, values))

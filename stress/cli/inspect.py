@@ -1,5 +1,6 @@
 """`modelstress inspect`: a model, and the samples that a run would use."""
 
+import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -13,8 +14,10 @@ from stress.report import words
 from stress.report.episodes import episode_details
 from stress.report.summary import verdict
 from stress.report.terminal import labelled, text
+from stress.schema.facts import TensorSpec
 from stress.schema.units import counted, show_bytes
 
+MOST_ALIKE = 4
 ALSO = (
     "reference",
     "workers",
@@ -46,11 +49,8 @@ def main(arguments: Sequence[str]) -> int:
             ("sha256", info.sha256),
             ("opsets", ", ".join(f"{domain} {version}" for domain, version in info.opsets.items())),
             ("random", ", ".join(info.random_operators) or "no random operators"),
-            (
-                "inputs",
-                "\n".join(f"{s.name}: {words.tensor_type(s)}" for s in info.inputs) or "none",
-            ),
-            ("outputs", "\n".join(f"{s.name}: {words.tensor_type(s)}" for s in info.outputs)),
+            ("inputs", tensor_lines(info.inputs) or "none"),
+            ("outputs", tensor_lines(info.outputs)),
             *episode_details(wanted, model),
             ("samples", "\n".join(words.inputs(model, most=1000))),
             ("checks", words.checking(plan, wanted, model)),
@@ -59,3 +59,16 @@ def main(arguments: Sequence[str]) -> int:
     if report.findings or report.verdict == "interrupted":
         show(*verdict(replace(report, notes=())))
     return report.exit_code
+
+
+def tensor_lines(specs: Sequence[TensorSpec]) -> str:
+    """Many that differ only in a number, as the layers of a cache do, get one line."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for spec in specs:
+        key = re.sub(r"\d+", "", spec.name), words.tensor_type(spec)
+        groups.setdefault(key, []).append(spec.name)
+    lines = []
+    for (_, kind), names in groups.items():
+        shown = [f"{names[0]} to {names[-1]}"] if len(names) > MOST_ALIKE else names
+        lines += [f"{name}: {kind}" for name in shown]
+    return "\n".join(lines)

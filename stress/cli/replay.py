@@ -38,7 +38,7 @@ def main(arguments: Sequence[str], dashboard: Viewer) -> int:
     failure = bundle.failure
     if failure.phase == Phase.AUDIT.label:
         plan, args.no_tui = audit_plan(plan, plan.duration_s or BUDGET_S), True
-    show(f"Replaying {failure.kind} in {bundle.model}, seen at {when(failure)} on {failure.time}.")
+    show(f"Replaying {failure.kind} in {bundle.model}, from {failure.time} ({when(failure)}).")
     try:
         return run_plan(plan, args, dashboard)
     except InputError as error:

@@ -1,138 +1,124 @@
-"""After the run, hold the session that made it to a fresh one, on inputs that neither has seen.
+"""After the run, hold its last answers to new inputs to those of a fresh process.
 
 A cache that has gone wrong gives a new input the same wrong answer twice, and the anchors the right
 ones that it learnt early. Neither shows during the run.
 """
 
-import itertools
-import time
+import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from stress.engine.model import Model
-from stress.engine.sizing import BATCH_BYTES, CALLS_PER_NEW_INPUT, LARGEST_BATCH
-from stress.runtime.apart import run_apart
-from stress.runtime.ort import error_text
-from stress.runtime.session import Session
-from stress.runtime.values import is_plain_tensor
-from stress.schema.facts import BATCH_PLACES, FIRST_NEW, Phase
-from stress.schema.messages import Explained, Interval
-from stress.tensors.differences import differences, size_of
-from stress.tensors.types import Values, copy_of
+from stress.runtime.apart import ApartJob, Request, run_apart, write_job
+from stress.runtime.model_file import FileReplaced
+from stress.runtime.providers import without_graph_capture
+from stress.schema.facts import Phase
+from stress.schema.messages import Explained, Interval, Rechecked
+from stress.storage.baselines import read_saved
+from stress.tensors.differences import differences, digest
+from stress.tensors.formats import write_npz
 from stress.workload.checker import Fault
-from stress.workload.episodes import Step
-from stress.workload.failures import CallId
-from stress.workload.rollout import refilled
+from stress.workload.failures import Answer, CallId
 
-BUDGET_S, LEAST_BUDGET_S = 1.0, 0.1  # for all models together, and for each
-STEPS_PER_EPISODE = 4
+NO_DIGEST = ""  # which no outputs have
+
+
+def recheck(models: list[Model]) -> None:
+    """One process serves all, since starting it takes longer than most of their calls."""
+    with tempfile.TemporaryDirectory(prefix="modelstress-") as scratch:
+        checks = []
+        for model in models:
+            # With no room for the inputs, or another model in the file, the verdict says so.
+            with suppress(OSError, FileReplaced):
+                if answers := answers_of(model):
+                    checks.append(Recheck(model, answers, Path(scratch, str(model.index))))
+        if not checks:
+            return
+        with models[0].statuses[0].showing(Phase.LOADING):
+            limit_s = models[0].context.plan.load_timeout_s / 2
+            crash = run_apart([check.job for check in checks], limit_s)
+        for check in checks:
+            check.judge(crash)
+            crash = crash if check.job.returned == len(check.answers) else None
+
+
+def answers_of(model: Model) -> list[Answer]:
+    """In the reverse of their order, or the fresh process might go wrong in the same way.
+
+    Inputs that seemed invalid are among them: the plain session that said so shares the process.
+    """
+    log = model.failures
+    if not model.checker or log.first_mismatch:
+        return []
+    has_values = model.context.plan.checks_outputs
+    doubtful = [each for each in log.invalid_answers.values() if each.error or has_values]
+    answers = [*reversed(log.last_answers), *(() if model.workload.random_outputs else doubtful)]
+    log.last_answers = []
+    if answers and model.plan.on_device:  # it shows whether the build is the same
+        answers.append(Answer(CallId(Phase.RECHECK, 0, 0, model.workload.steps[0])))
+    return answers
 
 
 class Recheck:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, answers: list[Answer], folder: Path) -> None:
         assert model.checker
         self.model, self.checker, self.log = model, model.checker, model.failures
-        self.status, self.workload = model.statuses[0], model.workload
-        self.failures: Counter[str] = Counter()
-        self.errors: Counter[str] = Counter()
+        self.answers, self.mismatches, self.errors = answers, 0, Counter[str]()
+        model.sessions.files.require_unchanged()
+        requests = [
+            Request(
+                call.step.inputs,
+                call.step.part,
+                NO_DIGEST if error else digest([call.step.baseline]),
+            )
+            for call, error in answers
+        ]
+        plan, threads = without_graph_capture(model.plan), model.sessions.settings.intra_threads
+        specs = () if model.plan.decoders else model.workload.info.inputs
+        self.job: ApartJob = write_job(
+            folder, plan, threads, model.workload.content, requests, specs
+        )
 
-    def run(self) -> None:
-        for call, text in self.log.first_invalid.values():
-            self.confirm_invalid(call, text)
-        if self.model.context.plan.checks_outputs and not self.errors:
-            self.compare_sessions()
+    def judge(self, crash: str | None) -> None:
+        returned = self.job.returned
+        if crash and returned < len(self.answers):
+            self.count_error(self.answers[returned].call, f"a fresh process ended with {crash}")
+        elif self.is_another_build():
+            return
+        for number, answer in enumerate(self.answers[:returned]):
+            self.compare(number, answer)
         send, index = self.model.context.send, self.model.index
-        send(Interval(index, 0, None, failures=dict(self.failures), errors=dict(self.errors)))
-        if self.failures:
+        failures = {"mismatch": self.mismatches}
+        send(Interval(index, 0, None, failures=failures, errors=dict(self.errors)))
+        send(Rechecked(index, returned))
+        if self.mismatches:
             send(Explained(index, self.log.evidence))
 
-    def confirm_invalid(self, call: CallId, text: str) -> None:
-        """The plain session that also failed on this input shares the process, and its faults."""
-        plan, inputs = self.model.plan.part(call.step.part), call.step.inputs
-        if not all(map(is_plain_tensor, inputs.values())):
-            return
-        limit_s = self.model.context.plan.timeout_s
-        with self.status.showing(Phase.LOADING):
-            ending = run_apart(plan.unoptimized(), 1, self.workload.content, [inputs], limit_s)
-        if ending.sound:
-            text = f"a new input that a fresh process takes, and this one no longer does: {text}"
-            self.errors[self.log.error(call, text)] += 1
-
-    def compare_sessions(self) -> None:
-        """The old session goes first, so that the memory need not hold both."""
-        sessions = self.model.sessions
-        answered = list(self.answers_of(sessions.of(0)))
-        sessions.reload(0)
-        # In another order and each at an address of its own, or it might go wrong in the same way.
-        feeds = {call.number: copy_of(call.step.inputs) for call, _ in reversed(answered)}
-        fresh = {
-            call.number: self.answer(sessions.of(0), call, feeds[call.number])
-            for call, _ in reversed(answered)
-        }
-        if not self.is_another_build(sessions.of(0)):
-            for call, old in answered:
-                self.compare(call, old, fresh[call.number])
-
-    def answers_of(self, session: Session) -> Iterator[tuple[CallId, Values | str]]:
-        """Each input lies where the one before did, as in the run."""
-        deadline = time.monotonic() + max(
-            LEAST_BUDGET_S, BUDGET_S / len(self.model.context.plan.models)
-        )
-        most = min(LARGEST_BATCH, self.log.evidence.calls // CALLS_PER_NEW_INPUT)
-        feeds: dict[object, Values] = {}
-        room = BATCH_BYTES
-        for number, step in enumerate(itertools.islice(self.new_steps(), most), 1):
-            call = CallId(Phase.RECHECK, number, 0, step)
-            feed = refilled(feeds.setdefault(tuple(step.inputs), {}), step.inputs)
-            answer = self.answer(session, call, feed)
-            step.baseline = {} if isinstance(answer, str) else answer
-            yield call, answer
-            room -= size_of(step.inputs) + size_of(step.baseline)
-            if room < 0 or time.monotonic() > deadline:
-                return
-
-    def new_steps(self) -> Iterator[Step]:
-        """The caller gives each its baseline, from which an episode's next step goes on."""
-        source, stepper = self.workload.new_inputs, self.workload.stepper
-        assert source
-        first = FIRST_NEW + next(self.model.batches[0]) * BATCH_PLACES
-        for number in range(first, first + LARGEST_BATCH):
-            sample, step = source.build(number), Step(number, {})
-            if not stepper:
-                yield Step(number, sample)
-                continue
-            for place in range(min(STEPS_PER_EPISODE, stepper.length(sample))):
-                inputs = stepper.inputs(sample, place, step.inputs, step.baseline)
-                title = stepper.title(sample, place)
-                yield (step := Step(number, inputs, part=stepper.part(place), title=title))
-                if not step.baseline:
-                    break
-
-    def answer(self, session: Session, call: CallId, feed: Values) -> Values | str:
-        """The outputs, or the error."""
-        try:
-            with self.status.showing(Phase.RECHECK, call.number, call.step.sample):
-                return copy_of(session.part(call.step.part).run(feed))
-        except Exception as error:
-            return error_text(error)
-
-    def is_another_build(self, fresh: Session) -> bool:
+    def is_another_build(self) -> bool:
         """A device may pick other kernels each time, and no rule then says how far outputs move."""
-        anchor = self.workload.steps[0]
-        call = CallId(Phase.RECHECK, 0, 0, anchor)
-        answer = self.answer(fresh, call, anchor.whole_feed())
-        is_same = isinstance(answer, str) or self.checker.agree(anchor.baseline, answer)
-        if self.model.plan.on_device and not is_same:
-            return True
-        self.compare(call, anchor.baseline, answer)
-        return False
+        last = len(self.answers) - 1
+        return self.model.plan.on_device and any(
+            self.job.file(last, s).exists() for s in ("in", "out")
+        )
 
-    def compare(self, call: CallId, old: Values | str, new: Values | str) -> None:
-        if isinstance(old, str) or isinstance(new, str):
-            if len(errors := [side for side in (old, new) if isinstance(side, str)]) == 1:
-                self.errors[self.log.error(call, errors[0])] += 1
-        elif not self.checker.agree_between_sessions(new, old):
-            found = differences(self.checker.checked_part(new), old, self.checker.tolerance)
-            self.failures["mismatch"] += 1
-            self.log.wrong(call, [Fault("mismatch", found, new)], old)
-            self.log.note(differs_from_fresh=True)
+    def compare(self, number: int, answer: Answer) -> None:
+        call, error, outputs = answer.call, *(self.job.file(number, s) for s in ("error", "out"))
+        if answer.error and not error.exists():
+            self.count_error(
+                call, f"it rejects an input that a fresh process takes: {answer.error}"
+            )
+        elif error.exists() and not answer.error:
+            text = error.read_text(encoding="utf-8")
+            self.count_error(call, f"a fresh process rejects an input that it took: {text}")
+        elif outputs.exists():
+            write_npz(own := self.job.file(number, "own"), call.step.baseline)
+            old, new = read_saved(own), read_saved(outputs)  # both in the types that files have
+            if not self.checker.agree_between_sessions(new, old):
+                found = differences(self.checker.checked_part(new), old, self.checker.tolerance)
+                self.mismatches += 1
+                self.log.wrong(call, [Fault("mismatch", found, new)], old)
+                self.log.note(differs_from_fresh=True)
+
+    def count_error(self, call: CallId, text: str) -> None:
+        self.errors[self.log.error(call, text)] += 1

@@ -13,7 +13,7 @@ import numpy as np
 
 from stress.engine.context import Context
 from stress.engine.model import Model
-from stress.engine.recheck import Recheck
+from stress.engine.recheck import recheck
 from stress.engine.threads import run_workers
 from stress.engine.triage import gather_evidence
 from stress.runtime.ort import runtime_versions, share_arena
@@ -104,11 +104,12 @@ def perform(stage: Stage, models: list[Model], context: Context) -> None:
     if stage.action == "run":
         run_workers(models, context)
         return
+    if stage.action == "recheck":
+        recheck(models)
+        return
     for model in models:
         if stage.action == "audit":
             model.audit()
-        elif stage.action == "recheck":
-            Recheck(model).run()
         elif stage.action != "explain":
             model.advance(stage.action)
         elif model.failures.first_mismatch:

@@ -8,6 +8,7 @@ from queue import Empty, SimpleQueue
 from time import perf_counter_ns as now
 
 from stress.engine.context import Context
+from stress.engine.last_calls import LastCalls
 from stress.engine.model import Model
 from stress.engine.triage import look_on_this_thread
 from stress.engine.turns import SHORT_CALL_MS, THREADS_PER_CPU, Turns
@@ -72,11 +73,14 @@ def run_workers(models: list[Model], context: Context) -> None:
             for worker in workers:
                 worker.warm_up()
             thread.run(workers, start.attend())
+            run_s = workers[0].clock.elapsed() / 1e9
             finished_at = finish.attend()
             if context.run_on:
                 thread.run(
                     [worker for worker in workers if worker.prepare_to_run_on()], finished_at
                 )
+            for worker in (worker for worker in workers if worker.state == "done"):
+                LastCalls(worker.model, worker.number, run_s).make()
             with one_at_a_time:
                 for worker in workers:
                     look_on_this_thread(worker.model, worker.number)

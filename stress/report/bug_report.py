@@ -2,10 +2,10 @@
 
 import re
 
-from stress.report import words
+from stress.runtime.installed import OPTIMIZATION_LEVELS
 from stress.schema.facts import runtime_name
 from stress.schema.report import Environment, Finding, ModelReport
-from stress.schema.units import printable, show_bytes
+from stress.schema.units import printable
 
 SYMPTOMS = {
     "wrong": "Wrong result from",
@@ -21,7 +21,6 @@ def bug_report(finding: Finding, model: ModelReport, environment: Environment) -
     assert diagnosis
     operators = " + ".join(re.sub(r"\W", "", op) for op in diagnosis.op_types[:6])
     cause = f" ({diagnosis.optimizer})" if diagnosis.optimizer else ""
-    weights = f"{show_bytes(diagnosis.weight_bytes)} of the original model's weights"
     system = [
         f"ONNX Runtime  {runtime_name(model.versions)}",
         f"Provider      {model.session.provider if model.session else 'CPUExecutionProvider'}",
@@ -29,22 +28,34 @@ def bug_report(finding: Finding, model: ModelReport, environment: Environment) -
         f"System        {environment.system}",
         f"Python        {model.versions.get('python')}, numpy {model.versions.get('numpy')}",
     ]
+    workaround = ["## Workaround", quoted(in_python(diagnosis.cure))] if diagnosis.cure else []
     parts = [
         f"# {SYMPTOMS[diagnosis.symptom]} {operators}{cause}",
         "## Describe the issue",
         quoted(f"{finding.message}\n{finding.evidence}"),
-        "The smallest graph that was found to show it:",
-        quoted(words.node_lines(diagnosis)),
+        "This is the smallest graph that was found to show it. Large constants appear as inputs.",
+        quoted(diagnosis.listing),
         "## To reproduce",
         "Put `repro.py`, `minimal.onnx` and the three `minimal.*.npz` files in one folder, and run "
         "`python repro.py`. It needs only numpy and onnxruntime, and exits 1 on the fault.",
-        f"`minimal.onnx` holds {weights if diagnosis.weight_bytes else 'no weights'}, and its "
-        "inputs are tensors from inside that model. Check that you may publish them.",
-        *(["## Workaround", quoted(diagnosis.cure)] if diagnosis.cure else []),
+        *workaround,
         "## System",
         quoted("\n".join(system)),
+        "Found with modelstress, which holds the runtime's answers to `onnx.reference`, and to "
+        "running each node alone in an unoptimized CPU session with one thread.",
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def in_python(cure: str) -> str:
+    """Our flags as the runtime's own API has them."""
+    flag, value = (word.strip("'\"") for word in cure.split(" ", 1))
+    if flag == "--intra-threads":
+        return f"options.intra_op_num_threads = {value}"
+    if flag == "--optimization":
+        level = f"ORT_{OPTIMIZATION_LEVELS[value]}"
+        return f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}"
+    return f"options.add_session_config_entry{tuple(value.split('=', 1))}"
 
 
 def quoted(text: str) -> str:

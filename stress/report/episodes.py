@@ -60,7 +60,7 @@ def generation_details(model: ModelReport) -> list[tuple[str, str]]:
     return [
         ("tokens", "\n".join(speeds)),
         ("memory", "\n".join(memory)),
-        ("prompt", shortened((done.prompt or "")[-CHARACTERS_SHOWN:])),
+        ("prompt", shortened((done.prompt or "")[::-1])[::-1]),  # its end matters most
         ("wrote", shortened(written)),
     ]
 

@@ -38,6 +38,10 @@ def to_markdown(report: Report) -> bytes:
 
 def own_tables(report: Report) -> Iterator[answers.Table]:
     models = (*report.combined, *report.models)[:MOST_ROWS]
+    if report.plan.audit_s:
+        rows = [[model.label, words.audit(model.audit)] for model in models if model.audit]
+        yield answers.Table("What was audited", ("model", ""), rows, 2)
+        return
     rows = [[model.label, model.state, *words.figures(model)] for model in models]
     speeds = [("tokens", f"{m.label}: {token_speed(m.generation)}") for m in models if m.generation]
     yield answers.Table("Models", ("model", "state", *words.COLUMNS), rows, 2, speeds)

@@ -13,6 +13,7 @@ from stress.report.terminal import STYLES, labelled, table, text
 from stress.schema.report import Finding, ModelReport, Report, RequirementResult, Snapshot, label_of
 from stress.schema.units import counted, figure, show_bytes, show_clock, show_ms
 from stress.verdict.outcome import STILL_GOING
+from stress.verdict.requirements import DISTURBED
 
 MOST_ROWS = 64
 MOST_FINDINGS = 30
@@ -171,11 +172,12 @@ def progress_line(snapshot: Snapshot) -> str:
         parts += (
             f"{m.name} {figure(m.throughput_per_s)}/s p99 {show_ms(m.latency_ms.p99)}"
             + (f" ({token_speed(m.generation)})" if m.generation else "")
-            + " (other programs are busy)" * m.disturbed
             for m in measured
         )
     worst_first = sorted(report.requirements, key=lambda result: (result.met, not result.judged))
-    parts += (words.requirement(result) for result in worst_first[:MODELS_IN_A_LINE])
+    required = map(words.requirement, worst_first[:MODELS_IN_A_LINE])
+    parts += (line.replace(f" {DISTURBED}", "") for line in required)
+    parts += ["other programs are busy"] * any(model.disturbed for model in measured)
     totals = {
         "inference": sum(model.inferences for model in report.models),
         "different input": sum(model.distinct_inputs for model in report.combined or report.models),

@@ -202,7 +202,7 @@ def checking(plan: Plan, wanted: ModelPlan, model: ModelReport) -> str:
 
 def audit(info: AuditInfo) -> str:
     if not info.against_plain:
-        return f"none: {info.skipped or 'no independent result exists for its operators'}"
+        return f"none: {info.why_none}"
     hard = f" ({info.hard_inputs} hard)" if info.hard_inputs else ""
     locally = {0: "end to end", info.against_plain: "step by step"}.get(
         info.locally, f"{info.locally:,} step by step"

@@ -1,67 +1,103 @@
-"""Run a model in a process of its own, so that the engine outlives a crash and can shrink it."""
+"""Run models in a process of their own: one that may crash, or that the run has not touched."""
 
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
+from stress.runtime.ort import error_text
 from stress.runtime.providers import find_providers
 from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
+from stress.schema.facts import TensorSpec
 from stress.schema.plan import ModelPlan
 from stress.system.processes import die_with_parent, status_name
-from stress.tensors.differences import names_with_nan
-from stress.tensors.formats import write_npz
-from stress.tensors.types import Values
+from stress.tensors.conform import conform
+from stress.tensors.differences import digest
+from stress.tensors.formats import read_npz, write_npz
+from stress.tensors.types import Values, copy_of
 
-SOUND = ".sound"
 KILLED = -9  # for lack of memory, which a large input may fairly cause
 
 
-class ApartRun(NamedTuple):
-    returned: int  # from this many of the inputs
-    crash: str | None  # how the process ended on the next one
-    sound: int  # of those that it returned from: with no error and no NaN
+class Request(NamedTuple):
+    inputs: Values
+    part: int = 0
+    digest: str | None = None  # if it has one, outputs that have another are saved
 
 
-def run_apart(
-    model: ModelPlan, threads: int, content: bytes | None, inputs: Sequence[Values], limit_s: float
-) -> ApartRun:
-    """The inputs must be tensors of numpy's own types."""
-    with tempfile.TemporaryDirectory(prefix="modelstress-") as scratch:
-        files = [Path(scratch, f"{number}.npz") for number in range(len(inputs))]
-        for file, values in zip(files, inputs, strict=True):
-            write_npz(file, values)
-        if content:
-            Path(scratch, "model").write_bytes(content)
-        job, status = msgspec.json.encode([scratch, model, threads, len(inputs)]), KILLED
-        # This engine's own command line, with this module in the place of its first argument.
-        command = [*sys.orig_argv[: 1 - len(sys.argv)], __name__, *sys.argv[2:]]
-        with suppress(subprocess.TimeoutExpired):
-            run = subprocess.run(command, input=job, capture_output=True, timeout=limit_s)
-            status = run.returncode
-        returned = sum(not file.exists() for file in files)
-        sound = sum(file.with_suffix(SOUND).exists() for file in files)
-    has_crashed = returned < len(inputs) and status not in (0, 1, KILLED)
-    return ApartRun(returned, status_name(status) if has_crashed else None, sound)
+class ApartJob(msgspec.Struct, frozen=True):
+    """One session's calls, through files in a folder. An input's goes when its call returns."""
+
+    folder: str
+    model: ModelPlan
+    threads: int
+    specs: tuple[TensorSpec, ...]  # of inputs whose types an .npz file does not keep
+    calls: list[tuple[int, str | None]]  # each request's part and digest
+
+    def file(self, number: int, side: str) -> Path:
+        return Path(self.folder, f"{number}.{side}")
+
+    @property
+    def returned(self) -> int:
+        return sum(not self.file(number, "in").exists() for number in range(len(self.calls)))
+
+
+def write_job(
+    folder: Path,
+    model: ModelPlan,
+    threads: int,
+    content: bytes | None,
+    requests: Sequence[Request],
+    specs: tuple[TensorSpec, ...] = (),
+) -> ApartJob:
+    job = ApartJob(str(folder), model, threads, specs, [(r.part, r.digest) for r in requests])
+    for number, request in enumerate(requests):
+        write_npz(job.file(number, "in"), request.inputs)
+    if content:
+        (folder / "model").write_bytes(content)
+    return job
+
+
+def run_apart(jobs: Sequence[ApartJob], limit_s: float) -> str | None:
+    """Returns how the process ended, if it crashed."""
+    # This engine's own command line, with this module in the place of its first argument.
+    command = [*sys.orig_argv[: 1 - len(sys.argv)], __name__, *sys.argv[2:]]
+    with suppress(subprocess.TimeoutExpired):
+        given = msgspec.json.encode(jobs)
+        run = subprocess.run(command, input=given, capture_output=True, timeout=limit_s)
+        if run.returncode not in (0, 1, KILLED) and jobs[-1].returned < len(jobs[-1].calls):
+            last_words = "".join(run.stderr.decode(errors="replace").strip().splitlines()[-1:])
+            return status_name(run.returncode) + f" ({last_words[:300]})" * bool(last_words)
+    return None
 
 
 def main() -> None:
-    """Each input's file is removed once the model has returned from it."""
     die_with_parent()
-    job = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[str, ModelPlan, int, int])
-    scratch, model, threads, count = job
-    content = Path(scratch, "model").read_bytes() if Path(scratch, "model").exists() else None
-    session = Session(model, SessionSettings(find_providers(model), threads), content)
-    for number in range(count):
-        with np.load(file := Path(scratch, f"{number}.npz")) as saved, suppress(Exception):
-            outputs = session.run({name: saved[name] for name in session.input_names & set(saved)})
-            if not names_with_nan(outputs):
-                file.with_suffix(SOUND).touch()
-        file.unlink()
+    for job in msgspec.json.decode(sys.stdin.buffer.read(), type=list[ApartJob]):
+        serve(job)
+
+
+def serve(job: ApartJob) -> None:
+    file, specs = Path(job.folder, "model"), {spec.name: spec for spec in job.specs}
+    settings = SessionSettings(find_providers(job.model), job.threads, spin=False)
+    session = Session(job.model, settings, file.read_bytes() if file.exists() else None)
+    kept = []  # so that no two inputs have one address
+    for number, (part, expected) in enumerate(job.calls):
+        saved, own = read_npz(job.file(number, "in"), None), session.part(part)
+        names = own.input_names & saved.keys()
+        kept.append(
+            copy_of({n: conform(saved[n], specs[n]) if n in specs else saved[n] for n in names})
+        )
+        try:
+            outputs = own.run(kept[-1])
+        except Exception as error:
+            job.file(number, "error").write_text(error_text(error), encoding="utf-8")
+        else:
+            if expected not in (None, digest([outputs])):
+                write_npz(job.file(number, "out"), outputs)
+        job.file(number, "in").unlink()

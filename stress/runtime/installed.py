@@ -2,6 +2,8 @@
 
 import re
 
+OPTIMIZATION_LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC"}
+OPTIMIZATION_LEVELS |= {"extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 FILE_SETTINGS = re.compile(
     r"path|lib|dir|file|cache|config|dump|profil|backend|context", re.IGNORECASE
 )

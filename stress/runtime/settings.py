@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stress.runtime.installed import OPTIMIZATION_LEVELS
 from stress.runtime.ort import error_text, ort
 from stress.runtime.providers import (
     CPU,
@@ -18,8 +19,6 @@ from stress.schema.plan import ModelPlan, Plan
 from stress.system.limits import cpu_budget
 from stress.tensors.types import Values
 
-LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED"}
-LEVELS |= {"all": "ENABLE_ALL"}
 LOG_WARNINGS, LOG_NOTHING = 2, 4
 
 
@@ -74,7 +73,7 @@ def session_options(model: ModelPlan, settings: SessionSettings, from_memory: bo
     options = ort.SessionOptions()
     options.intra_op_num_threads = settings.intra_threads
     options.use_deterministic_compute = model.deterministic
-    level = f"ORT_{LEVELS[model.optimization]}"
+    level = f"ORT_{OPTIMIZATION_LEVELS[model.optimization]}"
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
     options.log_severity_level = max(0, LOG_WARNINGS - max(0, settings.verbose - 1))
     if settings.throwaway:

@@ -43,8 +43,8 @@ class Converter:
         if not found:
             shapes = (f"{s.name} is {s.dtype} {show_shape(s.shape)}" for s in self.specs[:4])
             raise InputError(
-                f"no input takes {what}: {', '.join(shapes)}. Give a --shape that does, or "
-                "convert the file to .npy."
+                f"no input takes {what}: {', '.join(shapes)}. If it is for another model, put that "
+                "model's NAME: before it. If not, give a --shape that takes it, or an .npy file."
             )
         return found[0]
 

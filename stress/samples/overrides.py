@@ -107,8 +107,10 @@ def batch_axis(spec: TensorSpec, specs: Specs) -> int | None:
         # Recurrent state is layers x batch x width, and must follow the first input's batch.
         is_state = [isinstance(dim, int) for dim in spec.shape] == [True, False, True]
         follows = spec.name != specs[0].name and batch_axis(specs[0], specs) is not None
+        if not (is_state and follows):
+            return None
         shared = spec.shape[1] is not None and spec.shape[1] in (specs[0].shape or ())
-        return 1 if is_state and follows and not shared else None
+        return None if shared else 1
     is_length = any(word in labels[0] for word in ("seq", "time", "len", "frame", "height"))
     if is_length or labels[0] in ("t", "h"):
         return 1 if len(labels) == 3 and spec.shape[1] is None else None

@@ -39,6 +39,10 @@ class AuditInfo(Struct, frozen=True):
     cache: str = ""  # for a decoder: what came of holding its steps to one pass over the text
     layers: tuple[LayerError, ...] = ()  # in a comparison of two models: the worst
 
+    @property
+    def why_none(self) -> str:
+        return self.skipped or "no independent result could judge its operators"
+
 
 class NodeSketch(Struct, frozen=True):
     name: str
@@ -62,3 +66,4 @@ class Diagnosis(Struct, frozen=True):
     optimizer: str | None = None
     has_minimal_model: bool = False
     weight_bytes: int = 0  # of the user's, in the minimal model
+    listing: str = ""  # that model as text, with the shapes of its inputs and its right answer

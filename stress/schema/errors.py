@@ -54,6 +54,8 @@ def own_fault(error: Exception) -> str:
     if isinstance(error, MemoryError | OSError) or "can't start new thread" in str(error):
         cause = str(error) or "out of memory"
         return f"the system refused modelstress ({cause}). Check its limits, as with `ulimit -a`."
+    if isinstance(error, ModuleNotFoundError):
+        return f"the package {error.name} is missing. Add it where modelstress is installed."
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     file = frame.f_code.co_filename
     what = " ".join(f"{type(error).__name__}: {error}".split())[:300]

@@ -132,6 +132,11 @@ class Audited(Message, frozen=True):
     info: AuditInfo
 
 
+class Rechecked(Message, frozen=True):
+    model: int
+    answers: int
+
+
 class Doubted(Message, frozen=True):
     """A check was too weak for its result to count."""
 
@@ -157,6 +162,15 @@ class Done(Message, frozen=True):
 
 
 ModelEvent = (
-    Described | Trying | Chosen | Started | Interval | Failed | Explained | Audited | Doubted
+    Described
+    | Trying
+    | Chosen
+    | Started
+    | Interval
+    | Failed
+    | Explained
+    | Audited
+    | Rechecked
+    | Doubted
 )
 Event = Hello | ModelEvent | Refused | Ready | Done

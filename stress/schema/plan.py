@@ -13,7 +13,7 @@ from stress.schema.exports import Fit, ModelConfig
 from stress.schema.units import MB
 
 Shape = tuple[int, ...]
-Action = Literal["choose", "load", "start", "audit", "run", "explain", "recheck", "stop", "unload"]
+Action = Literal["choose", "load", "start", "audit", "run", "explain", "stop", "unload", "recheck"]
 EVERY_TENSOR = "*"
 MAX_WORKERS = 4096
 SHARES = ("cosine", "top1", "top5")
@@ -189,18 +189,6 @@ class ModelPlan(Struct, frozen=True, omit_defaults=True):
         path = Path(self.path)
         file = path.with_name(Path(self.decoders[number - 1]).name) if number else path
         return replace(self, path=str(file), decoders=()) if self.decoders else self
-
-    def unoptimized(self) -> "ModelPlan":
-        """On the CPU, with none of the settings that the runtime is tested under."""
-        return replace(
-            self,
-            optimization="none",
-            provider="cpu",
-            provider_library=None,
-            provider_options={},
-            session_config={},
-            device_id=None,
-        )
 
     def flat_out(self) -> "ModelPlan":
         """Without the pacing and the limits, which describe a soak."""
@@ -397,8 +385,8 @@ class Plan(Struct, frozen=True):
             audited = tuple(m for m in group if self.models[m].audit and self.checks_outputs)
             stages += one_by_one(("audit",), audited)
             stages += () if self.audit_s else (Stage("run", group),)
-            stages += one_by_one(("explain",), group)
-            stages += one_by_one(("recheck", "stop", "unload"), group)
+            stages += one_by_one(("explain",), group) + one_by_one(("stop", "unload"), group)
+            stages += () if self.audit_s else (Stage("recheck", group),)
         return stages
 
 

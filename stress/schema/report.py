@@ -203,6 +203,7 @@ class ModelReport(Struct, frozen=True):
     runtime_version: str | None = None
     versions: dict[str, str] = {}  # in the environment that it ran in
     audit: AuditInfo | None = None
+    rechecked: int = 0  # answers that were held to those of a fresh process, after the run
     generation: Generation | None = None
 
     @property

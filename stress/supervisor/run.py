@@ -19,14 +19,14 @@ from stress.supervisor.state import RunState
 from stress.system.memory import forget_peak
 from stress.system.sensors import describe_machine
 
-WINDING_DOWN: tuple[Action, ...] = ("explain", "recheck", "stop", "unload")
+WINDING_DOWN: tuple[Action, ...] = ("explain", "stop", "unload", "recheck")
 # The stages that still run after a signal, and until how many seconds after it.
 GRACE_S: dict[Action, float] = {"audit": 3, "run": 3, **dict.fromkeys(WINDING_DOWN, 7)}
 # A recheck loads the model again, which may take this long, or this share of a long run.
-RECHECK_LOAD_S, RECHECK_LOAD_SHARE = 2.0, 0.1
+RECHECK_LOAD_S, RECHECK_LOAD_SHARE = 30.0, 0.1
 EXIT_S = 5.0
 # Between these stages: what we used to choose samples or to audit is not a model's memory.
-OWN_PEAK_ENDS = (("choose", "load"), ("unload", "load"), ("audit", "run"))
+OWN_PEAK_ENDS = (("choose", "load"), ("unload", "load"), ("recheck", "load"), ("audit", "run"))
 
 
 class Supervisor:
@@ -106,15 +106,12 @@ class Supervisor:
         return tuple(models)
 
     def wants_recheck(self, index: int) -> bool:
-        """Only where it could change a pass. An open-ended run is halted as its normal end."""
+        """An open-ended run is halted as its normal end."""
         model, is_cut_short = self.state.model(index), self.engines.halted and self.plan.bounded
-        if is_cut_short or model.state != "done" or model.mismatches or model.errors:
-            return False
-        if not (model.session and model.samples and model.samples.has_new_inputs):
-            return False
         longest_s = max(RECHECK_LOAD_S, RECHECK_LOAD_SHARE * model.seconds)
-        had_new_inputs = model.distinct_inputs > model.samples.distinct or model.invalid_inputs
-        return bool(had_new_inputs) and model.session.load_ms / 1000 <= longest_s
+        return bool(
+            model.session and model.session.load_ms / 1000 <= longest_s and not is_cut_short
+        )
 
     def perform(self, stage: Stage) -> None:
         self.monitor.tell(StageBegan(stage))

@@ -19,6 +19,7 @@ from stress.schema.messages import (
     Failed,
     Interval,
     ModelEvent,
+    Rechecked,
     Started,
     Trying,
     WorkerState,
@@ -97,7 +98,7 @@ class ModelTotals:
         self.is_loaded = False
         self.readings = self.crowded_readings = 0
         self.other_cpu_total = 0.0
-        self.blueprint, self.new_inputs = b"", 0
+        self.blueprint, self.new_inputs, self.rechecked = b"", 0, 0
         self.invalid: Counter[str] = Counter()
         self.by_shape: dict[int, Histogram] = defaultdict(Histogram)
         self.first_tokens, self.prompt_checks_s = Histogram(), 0.0
@@ -174,6 +175,8 @@ class ModelTotals:
                 self.evidence = event.evidence
             case Audited():
                 self.audit = event.info
+            case Rechecked():
+                self.rechecked = event.answers
             case Doubted():
                 self.doubts[event.reason] = event.remedy
 
@@ -289,6 +292,7 @@ class ModelTotals:
             runtime_version=self.versions.get("onnxruntime"),
             versions=self.versions,
             audit=self.audit,
+            rechecked=self.rechecked,
             info=self.info,
             samples=self.samples,
             session=self.session,

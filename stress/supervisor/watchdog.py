@@ -15,7 +15,7 @@ from stress.system.status import NO_SAMPLE, StatusReading, WorkerStatus
 STUCK_S = 2.5
 OWN_WORK_S = 10.0
 SAME_MOMENT_S = 0.3
-ONE_MODEL_AT_A_TIME = (Phase.CHOOSING_SAMPLES, Phase.BASELINE, Phase.AUDIT, Phase.RECHECK)
+ONE_MODEL_AT_A_TIME = (Phase.CHOOSING_SAMPLES, Phase.BASELINE, Phase.AUDIT)
 
 
 class InFlight(NamedTuple):

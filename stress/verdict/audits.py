@@ -84,7 +84,7 @@ def next_step(diagnosis: Diagnosis) -> str:
     text = f"{LOOK_AT[diagnosis.cause]} {remedy}."
     if diagnosis.has_minimal_model:
         text += " To report it, the bundle has issue.md, repro.py and minimal.onnx"
-        weights = f", which holds {show_bytes(diagnosis.weight_bytes)} of your model's weights"
+        weights = f", which holds {show_bytes(diagnosis.weight_bytes)} of your model's constants"
         text += f"{weights if diagnosis.weight_bytes else ''}."
     return text
 

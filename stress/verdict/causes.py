@@ -39,8 +39,8 @@ def unseen_inputs(seen: Evidence) -> Explanation | None:
         return None
     return Explanation(
         "session-state",
-        "After the run, its session answered new inputs otherwise than a fresh session did. "
-        "During the run, each input had got the same answer twice.",
+        "At the end of the run, it answered new inputs otherwise than a fresh process did. "
+        "Until then, each input had got the same answer twice.",
         "Look for a cache that fills up, or that takes one input, shape or address for another.",
     )
 

@@ -136,7 +136,7 @@ def weighed(
             if abs(loss) <= spread
             else "faster"
             if loss < 0
-            else "slower, but allowed"
+            else "slower, but within --max-slowdown"
         )
         return row._replace(judgement=f"{shown}: {word}")
     return row._replace(judgement=f"{shown}: {word}", outcome="not judged", remedy=remedy)

@@ -1,7 +1,7 @@
 """Hold each window of a model's calls to the best before it, in memory that does not grow.
 
-A busy machine must not pass for a slow model. So the best window counts as it was measured, and a
-later one without the time that its thread may have spent waiting for a CPU.
+A busy machine must not pass for a slow model. So the best window counts without the time that its
+thread surely waited for a CPU, and a later one without all the time that it may have.
 """
 
 import sys
@@ -46,14 +46,15 @@ def calls_per_window(model: ModelReport) -> int:
 class Window:
     times: Histogram = field(default_factory=Histogram)
     seconds: float = 0.0
-    waiting_ns: float = 0.0
+    waiting_ns: float = 0.0  # the most that it can have been
+    sure_waiting_ns: float = 0.0  # and the least
     fewest_workers: int = sys.maxsize  # that ran in the whole plan meanwhile
     most_workers: int = 0
     crowded: bool = False
 
     def measured_ms(self, measure: str) -> float:
         if measure == "mean":
-            return self.own_ms(measure)
+            return (self.times.total_ns - self.sure_waiting_ns) / 1e6 / self.times.count
         return self.times.quantiles_ms(QUANTILES[measure])[0]
 
     def own_ms(self, measure: str) -> float:
@@ -176,6 +177,7 @@ class Drift:
             return
         window.times.add(interval.service)
         window.waiting_ns += waiting_ns(interval, interval.service.total_ns, self.rivals)
+        window.sure_waiting_ns += sure_waiting_ns(interval, interval.service.total_ns)
         window.fewest_workers = min(window.fewest_workers, running)
         window.most_workers = max(window.most_workers, running)
         window.crowded |= crowded
@@ -221,6 +223,11 @@ class Drift:
             level = {measure: max(level[measure], previous[measure]) for measure in level}
         best = self.best.setdefault(window.fewest_workers, dict(level))
         best |= {measure: min(best[measure], level[measure]) for measure in level}
+
+
+def sure_waiting_ns(interval: Interval, in_calls_ns: int) -> int:
+    """It never takes from the time in which the thread ran."""
+    return min(waiting_ns(interval, in_calls_ns, 0), max(0, in_calls_ns - interval.cpu_ns))
 
 
 def waiting_ns(interval: Interval, in_calls_ns: int, rivals: int) -> int:

@@ -6,7 +6,15 @@ from typing import NamedTuple
 from stress.schema.plan import Plan
 from stress.schema.report import Finding, ModelReport
 from stress.schema.units import KB, figure, show_bytes, show_clock
-from stress.verdict.growth import Growth, Points, growth, may_be_growing, reading_at
+from stress.verdict.growth import (
+    PARTS,
+    Growth,
+    Points,
+    growth,
+    may_be_growing,
+    reading_at,
+    value_at,
+)
 
 LEAK_S = 5.0  # growth that has lasted this long when the calls end is a leak
 LASTING_S = 20.0  # and after this long, nobody need wait for their end
@@ -80,12 +88,17 @@ def leaks(history: History, plan: Plan) -> dict[str, Leak]:
         if runaway and not rise:
             (start, first), (end, last) = points[0], points[-1]
             rise = Growth(start, end - start, (last - first) / (end - start))
-        if rise and (runaway or rise.seconds >= LEAK_S):
+        if rise and (runaway or (rise.seconds >= LEAK_S and spans_calls(history, rise))):
             is_lasting = runaway or (rise.keeps_pace and rise.seconds >= LASTING_S)
             found[field] = Leak(leak_finding(history, field, rise), True, is_lasting)
         elif (rise or may_be_growing(points, least)) and not found.keys() & set(resource.follows):
             found[field] = Leak(still_climbing(history, resource), False, False)
     return found
+
+
+def spans_calls(history: History, rise: Growth) -> bool:
+    """One long call may take memory for as long as it lasts, and then use it again."""
+    return history.inferences[-1][1] - value_at(history.inferences, rise.since) >= PARTS
 
 
 def leak_finding(history: History, field: str, rise: Growth) -> Finding:

@@ -29,9 +29,8 @@ def weak_baseline(model: ModelReport) -> Finding | None:
 def empty_audit(model: ModelReport) -> Finding | None:
     if not model.audit or model.audit.against_plain:
         return None
-    reason = model.audit.skipped or "no independent result exists for its operators"
     remedy = "Audit the .onnx file, or give a run a --reference."
-    return not_judged(model.name, f"no node could be audited: {reason}", remedy)
+    return not_judged(model.name, f"no node could be audited: {model.audit.why_none}", remedy)
 
 
 def little_overlap(plan: Plan, models: Sequence[ModelReport], time_s: float) -> Finding | None:
@@ -60,7 +59,7 @@ def weak_replay(plan: Plan, model: ModelReport) -> Iterator[Finding]:
     now = platform_name(model.versions, model.device)
     if then.platform not in ("", now):
         message = f"it failed on {then.platform}, and this replay ran on {now}"
-        advice = "To run it as it was, give --runtime, on the same kind of device."
+        advice = "That is right for testing a fix. To repeat the failure, give its --runtime."
         yield Finding("weak-check", "warn", model.name, message, next_step=advice)
     if model.state != "done" or plan.audit_s:
         return

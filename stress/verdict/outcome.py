@@ -106,7 +106,7 @@ def decide(
     if unjudged := next((finding for finding in findings if finding.unjudged), None):
         where = f"{unjudged.model}: " if unjudged.model else ""
         return Outcome("error", 2, f"{where}{unjudged.message}. {unjudged.next_step}")
-    checked = what_was_audited(models) if plan.audit_s else what_was_checked(plan, models)
+    checked = what_was_audited(plan, models) if plan.audit_s else what_was_checked(plan, models)
     return Outcome("pass", 0, checked + what_was_let_through(findings))
 
 
@@ -182,7 +182,15 @@ def what_was_checked(plan: Plan, models: Sequence[ModelReport]) -> str:
         text += "; on a device, one session's outputs were held to another's only within rounding"
     if noisy := dict.fromkeys(m.name for m in models if m.session and m.session.fixed_noise):
         text += f"; fixed noise stood in for the random operators of {', '.join(noisy)}"
-    return text + (audit_clause(plan, models) if plan.checks_outputs else "")
+    if plan.checks_outputs:
+        text += audit_clause(plan, models) + recheck_clause(models)
+    return text
+
+
+def recheck_clause(models: Sequence[ModelReport]) -> str:
+    with_new_inputs = (m for m in models if m.samples and m.distinct_inputs > m.samples.distinct)
+    names = list(dict.fromkeys(model.name for model in with_new_inputs if not model.rechecked))
+    return f"; no recheck of {', '.join(names[:8])}" if names else ""
 
 
 def audit_clause(plan: Plan, models: Sequence[ModelReport]) -> str:
@@ -207,13 +215,16 @@ def in_part(audits: Iterable[AuditInfo]) -> str:
     return f" in {covered:,} of {nodes:,} nodes" if covered < nodes else ""
 
 
-def what_was_audited(models: Sequence[ModelReport]) -> str:
+def what_was_audited(plan: Plan, models: Sequence[ModelReport]) -> str:
     audits = [model.audit for model in models if model.audit]
     inputs, hard = sum(audit.inputs for audit in audits), sum(audit.hard_inputs for audit in audits)
-    return (
-        f"no fault{in_part(audits)} on {counted(inputs, 'input')}, {hard:,} of them hard"
-        + unaudited_caches(models)
-    )
+    text = f"no fault{in_part(audits)} on {counted(inputs, 'input')}"
+    if plan.replay:
+        return text
+    text += f", {hard:,} of them hard"
+    if without := [model.name for model in models if model.audit and not model.audit.hard_inputs]:
+        text += f"; no hard input for {', '.join(without[:8])}, which may need a longer -d"
+    return text + unaudited_caches(models)
 
 
 def has_several_builds(wanted: ModelPlan, model: ModelReport) -> bool:

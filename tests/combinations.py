@@ -8,7 +8,7 @@ from typing import NamedTuple
 from builders import write_fault_model, write_planted_model
 from decoders import plant, sample_decoder, stream
 
-CALLS = 300
+CALLS = 640  # enough for a recheck
 # Each is refused whatever else is given, with these words.
 NONSENSE = [
     (["--dim", "rows=9..1"], "LOW no larger"),
@@ -42,8 +42,8 @@ def combination(seed):
     schedule = pick(["concurrent", "ordered", "interleave"])
     flags = ["-c", CALLS, "--schedule", schedule, "--workers", pick([1, 2, 3])]
     flags += pick([[], ["--isolate"]]) if schedule != "interleave" else []
-    flags += pick([[], ["--sessions", "own"], ["--reload-every", 90]])
-    flags += pick([[], ["--rate", 800], ["--rate", 800, "--arrivals", "poisson"], ["--burst", 4]])
+    flags += pick([[], ["--sessions", "own"], ["--reload-every", 200]])
+    flags += pick([[], ["--rate", 1600], ["--rate", 1600, "--arrivals", "poisson"], ["--burst", 4]])
     flags += pick([[], ["--atol", 1e-4], ["--rtol", 1e-3]])
     flags += pick([[], ["--no-audit"], ["--no-arena", "--no-audit"], ["--intra-threads", 1]])
     flags += pick(INPUTS[form])

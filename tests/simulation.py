@@ -44,7 +44,7 @@ def final_report(state, t):
 
 def ticks(seconds):
     """Every quarter second at the end, and fewer before that in a long run."""
-    step = max(0.25, seconds / 1500)
+    step = max(0.25, seconds / 600)
     early = [n * step for n in range(1, int(max(0, seconds - 30) / step) + 1)]
     start = early[-1] if early else 0
     return early + [start + n / 4 for n in range(1, int((seconds - start) * 4) + 1)]

@@ -97,13 +97,14 @@ def test_bad_python_values_raise_the_same_exception(tmp_path, options, message):
         modelstress.run(doubler(tmp_path), **options)
 
 
-def test_ctrl_c_leaves_the_reports_and_reaches_the_caller(tmp_path):
+def test_ctrl_c_leaves_the_reports_and_reaches_the_caller(cli, tmp_path):
     # A job in the background inherits an ignored SIGINT.
     code = "import signal; signal.signal(2, signal.default_int_handler); "
     code += f"import modelstress; model = {str(doubler(tmp_path))!r}; "
     code += "modelstress.run(model, duration='1h', audit=False, out='r')"
     process = subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE, text=True)
     process.folder = tmp_path / "r"
+    cli.started.append(process)
     wait_until_measuring(process)
     process.send_signal(signal.SIGINT)
     assert process.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n")

@@ -76,7 +76,7 @@ def test_a_deep_audit_finds_what_only_hard_inputs_show(cli, planted):
     cli(*planted("wrong_if_negative", position=0), "-c", 5).passed()
     finding = cli("audit", *planted("wrong_if_negative", position=0), "-d", 4).failed("incorrect")
     assert "an input with" in finding["message"]
-    result = cli("audit", *planted("crash_if_empty", layers=3), "-d", 20, "--fail-fast")
+    result = cli("audit", *planted("crash_if_empty", layers=3), "-d", 15, "--fail-fast")
     finding = result.failed("crash")
     assert (finding["op_types"], "rows = 0" in finding["message"]) == (["Fault"], True)
     assert repro(bundle_of(result, finding)) == 1

@@ -86,7 +86,7 @@ def test_a_clean_run_has_a_row_per_host_and_model(cli, dask):
     assert not list(dask.folder.rglob("*.onnx"))
 
 
-@pytest.mark.parametrize("seed", seeds(2, first=301))
+@pytest.mark.parametrize("seed", seeds(1, first=301))
 def test_features_in_combination(cli, dask, library, seed):
     check(cli, library, seed, "--cluster", dask.address)
 

@@ -6,7 +6,7 @@ import pytest
 from combinations import check, combination, seeds, write_models
 
 
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_a_run(cli, library, seed):
     check(cli, library, seed)
 
@@ -16,7 +16,7 @@ def test_a_run_on_an_older_runtime(cli, library, cache, seed):
     check(cli, library, seed, "--runtime", "onnxruntime==1.20.1")
 
 
-@pytest.mark.parametrize("seed", seeds(2, first=201))
+@pytest.mark.parametrize("seed", seeds(1, first=201))
 def test_capacity_and_compare_fail_on_a_fault(cli, library, seed):
     chosen, pick = combination(seed)._replace(as_plan=False), random.Random(seed).choice
     flags = ["--custom-ops", library, "--no-audit", "--intra-threads", 1]

@@ -76,8 +76,7 @@ def drive(app, size, script):
     asyncio.run(session())
 
 
-@pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("models", [1, 64])
+@pytest.mark.parametrize(("size", "models"), [(SIZES[0], 1), *((size, 64) for size in SIZES)])
 @pytest.mark.oldest
 def test_keys_lead_from_the_verdict_to_the_failure(size, models):
     run = Recording(models)

@@ -56,7 +56,7 @@ def test_a_decoder_decodes_with_no_flags_beside_another_model(cli, tmp_path):
 
 
 def test_a_prompt_sets_the_work_and_a_missed_limit_fails(cli):
-    work = ["--prompt", "She saw a boat", "--new-tokens", 5, "-c", 20]
+    work = ["--prompt", "She saw a boat", "--new-tokens", 5, "-c", 20, "--no-audit"]
     result = cli(f"story={DECODER}", *work, "--require", "story:ttft<1ns")
     assert "p50" in result.failed("threshold")["message"]
     done = result.model["generation"]
@@ -81,7 +81,9 @@ def test_work_that_cannot_be_done_is_refused(tmp_path, options, words):
 
 
 def test_a_cache_that_the_user_sizes_is_not_fed_back(tmp_path):
-    report = modelstress.run(DECODER, count=2, dim="past_sequence_length=9", out=tmp_path / "run")
+    report = modelstress.run(
+        DECODER, count=2, dim="past_sequence_length=9", audit=False, out=tmp_path / "run"
+    )
     assert (report.verdict, report.models[0].generation) == ("pass", None)
 
 
@@ -131,7 +133,7 @@ def test_the_audit_finds_a_cache_that_is_steadily_wrong_past_a_length(cli, fault
 
 
 def test_a_crash_in_an_episode_replays_from_its_prompt(cli, faulty, library):
-    result = cli(*faulty("crash", at=700), *SHORT, "-c", 900)
+    result = cli(*faulty("crash", at=700), *SHORT, "-c", 900, "--no-audit")
     bundle = result.folder / result.failed("crash")["failure"]["bundle"]
     again = cli("replay", bundle, "--custom-ops", library)
     assert again.failed("crash") and len(again.model["generation"]["token_ids"]) == 8
@@ -165,7 +167,7 @@ def test_a_growing_cache_is_no_leak_and_its_speed_is_judged_by_whole_episodes(cl
 
 
 def test_a_recording_holds_a_later_run_to_every_step(cli, tmp_path):
-    cli(DECODER, *SHORT, "-c", 1, "--save-samples", "golden").passed()
+    cli(DECODER, *SHORT, "-c", 1, "--save-samples", "golden", "--no-audit").passed()
     flags = ["--input", "golden", "--reference", "golden", "--new-tokens", 8, "-c", 9, "--no-audit"]
     assert cli(DECODER, *flags).passed().model["samples"]["references"] == 3
     saved = dict(np.load(file := tmp_path / "golden/decoder/outputs/0001.npz"))
@@ -214,7 +216,9 @@ def test_a_folder_with_several_precisions_says_which_it_took(cli, tmp_path):
     for name in ("model_q4.onnx", "model_fp16.onnx"):
         (folder / "onnx" / name).write_bytes((folder / "model.onnx").read_bytes())
     assert "--precision takes fp16, q4" in cli("inspect", folder, out=False).out
-    (wanted,) = cli(folder, "--precision", "q4", "-c", 1).passed().report["plan"]["models"]
+    (wanted,) = (
+        cli(folder, "--precision", "q4", "-c", 1, "--no-audit").passed().report["plan"]["models"]
+    )
     assert (wanted["name"], wanted["path"]) == ("chat", str(folder / "onnx/model_q4.onnx"))
     cli(folder, "--precision", "q5").refused("q5", "q4")
     (folder / "config.json").write_text(json.dumps({"model_type": "x", "vocab_size": "many"}))

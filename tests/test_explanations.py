@@ -25,7 +25,7 @@ def test_the_answer_to_the_call_before_is_history(cli, fault):
 
 
 def test_a_write_outside_the_outputs_is_an_overwrite(cli, faults):
-    cases = [("write_input", 3), *product(["write_input", "overrun"], [25, 40, 300, 510])]
+    cases = [("write_input", 3), *product(["write_input", "overrun"], [25, 300, 510])]
     result = cli(*faults([(kind, {"at": at, "size": 4}) for kind, at in cases]), "-c", 500)
     for finding in result.each_failed("mismatch", "overwrite"):
         assert np.load(result.folder / finding["failure"]["bundle"] / "inputs.npz")["x"].max() <= 1

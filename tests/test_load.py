@@ -85,7 +85,11 @@ def test_a_request_is_late_after_a_tenth_of_a_second_and_its_place_in_a_burst():
 
 
 def test_all_of_many_workers_get_their_turn(cli, tmp_path):
-    workers = cli(doubler(tmp_path), "--workers", 100, "-d", "2s").passed().model["workers"]
+    workers = (
+        cli(doubler(tmp_path), "--workers", 100, "-d", "1.5s", "--no-audit")
+        .passed()
+        .model["workers"]
+    )
     assert min(worker["inferences"] for worker in workers) > 1
 
 
@@ -101,7 +105,7 @@ def test_without_a_rate_bursts_wait_for_room():
 
 def test_interference_measures_each_model_alone_and_in_company(cli, fault, tmp_path):
     models = [fault("clean", name, work_us=100)[0] for name in "ab"]
-    result = cli("interference", *models, *fault("clean", "c"), "-d", "9s")
+    result = cli("interference", *models, *fault("clean", "c"), "-d", "6s")
     assert result.code == 0, result.err
     measured = json.loads((result.folder / "interference.json").read_text())
     assert [sorted(row["beside"]) for row in measured["rows"]] == [

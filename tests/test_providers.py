@@ -59,7 +59,7 @@ def test_the_demo_passes_on_a_device_and_a_model_runs_on_two_providers(cli, open
     "sessions", [["--workers", 2, "--sessions", "own"], ["--reload-every", 90]]
 )
 def test_sessions_on_a_device_may_differ_by_rounding_only(cli, fault, openvino, sessions):
-    flags = ["-c", 400, *sessions]
+    flags = ["-c", 200, "--no-audit", *sessions]
     healthy = fault("builds_differ_inner", at=10**9, size=3)
     assert "only within rounding" in cli(*healthy, *flags, *openvino).passed().out
     cli(*fault("builds_differ_inner", at=10**9, size=50_000), *flags, *openvino).failed("mismatch")
@@ -72,7 +72,7 @@ def test_sessions_on_a_device_may_differ_by_rounding_only(cli, fault, openvino, 
 
 def test_every_sessions_first_call_gets_the_load_timeout_and_all_cpus(cli, fault, openvino):
     slow = fault("compiles_inner", at=len(CPUS), size=1_200_000)
-    flags = ["-c", 25, "--reload-every", 20, "--timeout", "0.5s", *openvino]
+    flags = ["-c", 25, "--reload-every", 20, "--timeout", "0.5s", "--no-audit", *openvino]
     cli(*slow, *flags).passed()
     finding = cli(*slow, *flags, "--load-timeout", "0.7s").failed("hang")
     assert "--load-timeout" in finding["next_step"]

@@ -78,7 +78,9 @@ def test_a_percentile_of_too_few_calls_is_not_judged(cli, tmp_path):
 
 
 def test_fail_fast_ends_a_rate_that_no_call_can_hold(cli, fault):
-    result = cli(*fault("clean", work_us=5000), "-d", "forever", "--rate", 1000, "--fail-fast")
+    result = cli(
+        *fault("clean", work_us=5000), "-d", "forever", "--rate", 1000, "--fail-fast", "--no-audit"
+    )
     assert "was not held" in result.failed("threshold")["message"]
 
 

@@ -51,7 +51,7 @@ def soak(seconds, call_ns, waited=lambda t: 0, others=lambda t: 0, uneven=False,
 def test_a_slowdown_fails_wherever_it_begins_and_says_when(seconds, start, usual):
     (finding,) = soak(seconds, lambda t: usual * (4 if t > start else 1))[1].findings
     assert (finding.kind, finding.severity) == ("slowdown", "fail")
-    assert finding.time_s == pytest.approx(start, abs=max(0.3, seconds / 1500))
+    assert finding.time_s == pytest.approx(start, abs=max(0.3, seconds / 600))
     assert finding.figures["ratio"] == pytest.approx(4, rel=0.02)
 
 

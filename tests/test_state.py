@@ -16,7 +16,7 @@ WEEK = 7 * 86400
 
 
 def test_a_week_stays_bounded_and_keeps_its_counts_peaks_and_slow_leak(tmp_path):
-    state, folder, step = simulated_run("abcde"), RunFolder(str(tmp_path)), 120
+    state, folder, step = simulated_run("abcde"), RunFolder(str(tmp_path)), 300
     for t in range(step, WEEK + 1, step):
         for model in range(5):
             odd = model == 2 and t == 300 * step

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 
 from stress.audit.findings import Case
-from stress.graph.noise import with_noise_offset
+from stress.graph.noise_offset import with_noise_offset
 from stress.schema.facts import BATCH_PLACES, FIRST_NEW, sample_name
 from stress.tensors.types import Values, shapes_of
 from stress.workload.episodes import Step, Workload

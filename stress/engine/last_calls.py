@@ -17,7 +17,7 @@ from stress.workload.rollout import refilled
 
 MOST_CALLS, ROOM = 128, 128 * MB  # for a model, and for all models together
 LEAST_S, SHARE_OF_THE_RUN, MOST_S = 0.5, 0.05, 30.0
-FEWEST_INPUTS, SHORTEST_RUN_S = 64, 1.0  # a run that has neither could fill no cache
+SHORTEST_RUN_S = 1.0  # or as many new inputs as these calls take
 
 
 class LastCalls:
@@ -32,7 +32,7 @@ class LastCalls:
 
     def make(self) -> None:
         model, inputs = self.model, self.model.failures.evidence.calls // CALLS_PER_NEW_INPUT
-        if not self.are_wanted() or (inputs < FEWEST_INPUTS and self.run_s < SHORTEST_RUN_S):
+        if not self.are_wanted() or (inputs < MOST_CALLS and self.run_s < SHORTEST_RUN_S):
             return
         left, room = -(-MOST_CALLS // model.plan.workers), ROOM // self.plan.threads_at_once
         first = FIRST_NEW + next(model.batches[self.worker]) * BATCH_PLACES

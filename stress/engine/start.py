@@ -3,6 +3,7 @@
 It imports `stress` by its place, since the packages beside it belong to another environment.
 """
 
+import gc
 import sys
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -15,4 +16,8 @@ spec = PathFinder.find_spec("stress", [dirname(dirname(dirname(__file__)))])
 assert spec and spec.loader
 sys.modules["stress"] = module_from_spec(spec)
 spec.loader.exec_module(sys.modules["stress"])
-import_module(sys.argv[1]).main()
+gc.disable()  # modules stay for good, and collections would walk them again and again
+module = import_module(sys.argv[1])
+gc.freeze()
+gc.enable()
+module.main()

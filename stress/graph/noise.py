@@ -11,11 +11,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from stress.tensors.differences import digest
-from stress.tensors.types import Array, Values
+from stress.graph.noise_offset import OFFSET, TABLE_SIZE
+from stress.tensors.types import Array
 
-OFFSET = "modelstress.noise_offset"
-TABLE_SIZE = 16381  # a prime, so that no row of a tensor repeats another
 OLDEST_OPSET, CAST_LIKE_OPSET = 10, 15
 
 
@@ -120,7 +118,3 @@ class Rewriter:
         name = f"modelstress.noise_{next(self.names)}"
         self.nodes.append(helper.make_node(kind, inputs, [name], **attributes))
         return name
-
-
-def with_noise_offset(inputs: Values) -> Values:
-    return inputs | {OFFSET: np.array([int(digest([inputs]), 16) % TABLE_SIZE], np.int64)}

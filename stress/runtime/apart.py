@@ -15,6 +15,7 @@ from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
 from stress.schema.facts import TensorSpec
 from stress.schema.plan import ModelPlan
+from stress.system.cpus import ALL_CPUS, move_to
 from stress.system.processes import die_with_parent, status_name
 from stress.tensors.conform import conform
 from stress.tensors.differences import digest
@@ -84,6 +85,7 @@ def main() -> None:
 
 def serve(job: ApartJob) -> None:
     file, specs = Path(job.folder, "model"), {spec.name: spec for spec in job.specs}
+    move_to(job.model.pin or ALL_CPUS)
     settings = SessionSettings(find_providers(job.model), job.threads, spin=False)
     session = Session(job.model, settings, file.read_bytes() if file.exists() else None)
     kept = []  # so that no two inputs have one address

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from stress.graph.graph import Graph
-from stress.graph.noise import OFFSET, with_noise_offset
+from stress.graph.noise_offset import OFFSET, with_noise_offset
 from stress.runtime import releases
 from stress.runtime.device_memory import DeviceMemory, memory_place
 from stress.runtime.ort import ort

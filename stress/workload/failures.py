@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stress.graph.noise import OFFSET
+from stress.graph.noise_offset import OFFSET
 from stress.schema.facts import Difference, Evidence, Failure, FailureKind, Phase, largest
 from stress.schema.plan import ModelPlan
 from stress.schema.units import MB, timestamp

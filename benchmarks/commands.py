@@ -54,16 +54,11 @@ def commands(model):
     yield "capacity -d 20, in all", product("capacity", model, "--rate", 2, "-d", 20)
     yield "modelstress.capacity, in all", api(f"capacity({model!r}, rate=2, duration=20)")
     yield "interference -d 20, in all", product("interference", model, model, "-d", 20)
-    sample, answer = (dict(np.load(f"saved/m/{side}/0000.npz")) for side in ("inputs", "outputs"))
+    answer = np.load("saved/m/outputs/0000.npz")
     np.savez("wrong.npz", **{name: values + 1 for name, values in answer.items()})
     missed = ["--input", "saved/m/inputs/0000.npz", "--reference", "wrong.npz", "-c", 1]
     product(f"m={model}", *missed, "--no-audit", out="missed", exits=(1,))
     yield "replay", product("replay", "missed/failures/m-1-reference", "-c", 2, exits=(1,))
-    Path("x.bin").write_bytes(b"".join(values.tobytes() for values in sample.values()))
-    if len(sample) == 1:  # a raw file cannot settle the shapes of several inputs
-        yield "perf", product("perf", "-M", model, "-I", "x.bin", "-r", 2)
-        files = f"{model},x.bin,y.bin"
-        yield "mldev", product("mldev", "--test", "inference_ordered", "--filelist", files)
     yield (
         "a script that loads it and calls it once",
         wall(sys.executable, "-c", PLAIN, model, "saved/m/inputs/0000.npz"),
@@ -110,6 +105,14 @@ def two_models(*arguments):
     return product("compare", f"a={arguments[0]}", f"b={arguments[0]}", *arguments[1:], "-c", 5)
 
 
+def drop_in(tool, megabytes):
+    model = layers(1, 16, shape := [megabytes << 14, 16])
+    RNG.random(shape, np.float32).tofile("x.bin")
+    if tool == "perf":
+        return product("perf", "-M", model, "-I", "x.bin", "-r", 10)
+    return product("mldev", "--test", "inference_ordered", "--filelist", f"{model},x.bin,y.bin")
+
+
 def sizes():
     """Each name, its usual size, and what gives the seconds for a size."""
     decoder, cnn = ROOT / "sample_models/decoder", ROOT / "sample_models/cnn.onnx"
@@ -133,6 +136,8 @@ def sizes():
             f"run({layers(2, 64)!r}, input=list(numpy.random.rand({n}, 1, 64)), count=1)"
         ),
     )
+    yield "perf, MB of input", 4, lambda n: drop_in("perf", n)
+    yield "mldev, MB of input", 4, lambda n: drop_in("mldev", n)
     yield "inspect, nodes", 500, lambda n: wall(*PRODUCT, "inspect", layers(n // 2, 16))
     yield "audit -d 5, nodes", 500, lambda n: product("audit", layers(n // 2, 16), "-d", 5)
     yield "compare, nodes", 500, lambda n: two_models(layers(n // 2, 16))
@@ -152,8 +157,8 @@ def main(part, *arguments):
     if part == "models":
         paths = [str(Path(model).absolute()) for model in arguments]
         columns = [in_scratch(lambda path=path: dict(commands(path))) for path in paths]
-        for name in max(columns, key=len):
-            cells = (f"{each[name]:.1f} s" if name in each else "" for each in columns)
+        for name in columns[0]:
+            cells = (f"{each[name]:.1f} s" for each in columns)
             print(f"| {name} | {' | '.join(cells)} |")
         return
     for name, usual, seconds in sizes():

@@ -89,13 +89,12 @@ class ModelWorker:
             return 0
         if elapsed - self.reported_ns >= self.report_ns:
             self.report()
+        most = min(most, self.quota - caller.number)
+        until = min(until, clock.origin + min(elapsed + LOOK_UP_NS, self.duration_ns))
         if self.queue is None:
-            end = clock.origin + min(elapsed + LOOK_UP_NS, self.duration_ns)
-            caller.call(min(most, self.quota - caller.number), min(until, end))
-        elif (due := self.queue.take(elapsed + self.early_ns)) is not None:
-            self.serve(clock.origin + due)
-        elif isinstance(self.queue, TimedQueue):
-            return min(LOOK_UP_NS, int(self.queue.next_due) - elapsed - EARLY_NS)
+            caller.call(most, until)
+        elif not self.serve(self.queue, most, until) and isinstance(self.queue, TimedQueue):
+            return min(LOOK_UP_NS, int(self.queue.next_due) - clock.elapsed() - EARLY_NS)
         caller.meter.fold_if_full()
         if responder.has_news:
             clock.leave_out(responder.triage_ns)
@@ -103,11 +102,20 @@ class ModelWorker:
             self.report()
         return 0
 
-    def serve(self, due: int) -> None:
-        caller, served = self.caller, self.caller.number
-        caller.call(1, NEVER)
-        if caller.number > served:
-            caller.meter.queued.append(max(caller.ended - due, caller.meter.service[-1]))
+    def serve(self, queue: TimedQueue | FullQueue, most: int, until: int) -> bool:
+        """Serve requests for as long as some are due. Returns whether there was one."""
+        caller, meter, responder = self.caller, self.caller.meter, self.caller.responder
+        origin, early_ns, moment = self.clock.origin, self.early_ns, now()
+        for count in range(most):
+            if (due := queue.take(moment - origin + early_ns)) is None:
+                return count > 0
+            served = caller.number
+            caller.call(1, NEVER)
+            if caller.number > served:
+                meter.queued.append(max(caller.ended - origin - due, meter.service[-1]))
+            if (moment := now()) >= until or responder.has_news or responder.gave_up:
+                break
+        return True
 
     def rest(self, paused: bool) -> int:
         state: WorkerState = "paused" if paused else "running"

@@ -83,7 +83,8 @@ class Chooser:
             count = 1
         require_memory(size * count * COPIES, f"{count} samples and their outputs", SMALLER)
         try:
-            samples += [self.attempt(Origin(recipe, draw)) for draw in range(len(samples), count)]
+            draws = range(len(samples), count)
+            samples += [self.one_more(Origin(recipe, draw), samples[0]) for draw in draws]
         except Rejected as error:
             raise self.no_valid_input(recipe, error) from None
         return samples[:count]
@@ -102,7 +103,7 @@ class Chooser:
         for index in range(1, count):
             recipe = self.recipe(self.source.specs_around(index), guess, index)
             try:
-                samples.append(self.attempt(Origin(recipe, index, index)))
+                samples.append(self.one_more(Origin(recipe, index, index), first))
             except Rejected as error:
                 raise self.no_valid_input(recipe, error, index) from None
         if self.model.twin and not any(any(self.changed(first, s)) for s in samples[1:]):
@@ -193,6 +194,12 @@ class Chooser:
         if edge != recipe:
             self.attempt(Origin(edge, 0, file_sample))
         return samples
+
+    def one_more(self, origin: Origin, first: Sample) -> Sample:
+        """A comparison's many samples are only saved here. The run that follows tries them."""
+        if self.model.many_samples and not self.model.references:
+            return Sample(origin, self.source.build(origin), first.outputs)
+        return self.attempt(origin)
 
     def attempt(self, origin: Origin) -> Sample:
         inputs = self.source.build(origin)

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
-from simulation import final_report, interval, simulated_run, ticks
+from simulation import final_report, histogram, interval, simulated_run, ticks
 
 from stress.report.words import figures
 from stress.schema.facts import SampleInfo, SessionInfo
@@ -12,8 +12,9 @@ from stress.schema.messages import Chosen, Started
 from stress.schema.plan import Stage
 from stress.schema.report import Usage
 from stress.schema.units import MB
+from stress.supervisor.drifts import calls_for_drifts
 from stress.supervisor.events import Measured, RunningOn, StageBegan
-from stress.verdict.drift import waiting_ns
+from stress.verdict.drift import sure_waiting_ns, waiting_ns
 
 US, MS = 1000, 1000_000
 
@@ -130,3 +131,12 @@ def test_a_window_that_was_all_waiting_sets_no_impossible_best():
         calls = interval(0, 0.25, 100 * US, calls=2500)
         state.apply(replace(calls, waited_ns=10**9) if t == 3 else calls, t / 4)
     assert final_report(state, 15).findings == ()
+
+
+def test_a_prompt_that_waited_is_excused_and_makes_no_token_look_faster():
+    prompts, tokens = histogram({MS: 9, 101 * MS: 1}), histogram({MS: 100})
+    seen = interval(0, 0.21, {MS: 109, 101 * MS: 1}, cpu_ns=110 * MS, waited_ns=100 * MS)
+    seen = replace(seen, by_shape={1: prompts, 2: tokens}, first_tokens=prompts)
+    later, _, first = calls_for_drifts(seen)
+    assert waiting_ns(first, prompts.total_ns, 0) == pytest.approx(100 * MS, rel=0.01)
+    assert sure_waiting_ns(later, tokens.total_ns) < MS

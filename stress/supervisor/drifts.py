@@ -29,14 +29,13 @@ def calls_for_drifts(interval: Interval) -> list[Interval]:
 
 
 def only(interval: Interval, calls: Histogram) -> Interval:
-    """Some of its calls, with their share of the thread's time."""
+    """Some of its calls, with their share of the CPU time. Any wait may have been theirs."""
     if not (calls.count and interval.service):
         return replace(interval, service=None)
-    share = calls.total_ns / interval.service.total_ns
-    return replace(
-        interval,
-        service=calls,
-        cpu_ns=int(interval.cpu_ns * share),
-        waited_ns=interval.waited_ns and int(interval.waited_ns * share),
-        turn_waits_ns=int(interval.turn_waits_ns * share),
-    )
+    share = usual_ms(calls) / sum(map(usual_ms, interval.by_shape.values()))
+    return replace(interval, service=calls, cpu_ns=int(interval.cpu_ns * min(1.0, share)))
+
+
+def usual_ms(calls: Histogram) -> float:
+    """What they would have taken together, had none of them waited."""
+    return calls.count * calls.quantiles_ms(0.5)[0]

@@ -72,6 +72,14 @@ def test_every_listed_shape_is_audited(run, tmp_path):
     assert causes(run(model, dim="rows=1,2,3,7", samples=60, count=1)) == [("incorrect", "kernel")]
 
 
+def test_a_late_file_is_audited_too(run, tmp_path):
+    model = write_planted_model(tmp_path / "m.onnx", "wrong_between", 0, at=800, size=1000)
+    files = [np.full((1, 32), 0.9 if number == 7 else number / 20) for number in range(9)]
+    assert causes(run(model, input=files, duration=500, fail_fast=True)) == [
+        ("incorrect", "kernel")
+    ]
+
+
 def test_a_longer_audit_takes_more_inputs_and_the_midst_of_episodes(tmp_path, library):
     rare = write_planted_model(tmp_path / "rare.onnx", "wrong_input_in", size=40)
     summing = stream(tmp_path / "s.onnx", update="Identity(sum)")

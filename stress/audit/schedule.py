@@ -79,9 +79,11 @@ def deep_audit(
             yield
 
 
-def further_audit(auditor: Auditor, cases: Iterable[Case], budget_s: float) -> Iterator[None]:
-    """Ordinary inputs, for a fault that only some have. Only a doubt is followed step by step."""
-    deadline, last_s = time.monotonic() + budget_s, 0.0
+def further_audit(
+    auditor: Auditor, cases: Iterable[Case], budget_s: float, last_s: float
+) -> Iterator[None]:
+    """For a fault that only some inputs have. `last_s` is about how long one will take."""
+    deadline = time.monotonic() + budget_s
     surveyor, auditor.trace_until = auditor.surveyor, 0.0
     surveyor.deadline, surveyor.give_up_at, surveyor.new_kinds_only = deadline, math.inf, True
     for case in cases:

@@ -39,12 +39,13 @@ class Cases:
         required = {case.sample for case in list(firsts.values())[-MOST_SHAPES:]}
         return [case._replace(is_required=case.sample in required) for case in cases]
 
-    def further(self, part: int, has_steady_answers: bool) -> Iterator[Case]:
-        """For the time that is left: the steps in the midst of episodes, and then new inputs."""
+    def middle_steps(self, part: int, has_steady_answers: bool) -> Iterator[Case]:
         episodes = (episode.steps[1:-1] for episode in self.workload.rotated)
         steps = [step for own in episodes for step in own if step.part == part]
         for step in random.Random(0).sample(steps, len(steps)):
             yield self.of_step(step, has_steady_answers)
+
+    def more_new_inputs(self, part: int) -> Iterator[Case]:
         if self.workload.new_inputs and not part:
             yield from map(self.new_input, itertools.count(NEW_INPUTS))
 

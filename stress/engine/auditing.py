@@ -26,6 +26,7 @@ from stress.runtime.providers import without_graph_capture
 from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
 from stress.samples.decoding import Decoder
+from stress.samples.streams import Stream
 from stress.schema.audits import AuditInfo
 from stress.schema.errors import own_fault
 from stress.schema.facts import Failure, Phase
@@ -153,11 +154,16 @@ class ModelAudit:
             trace_s = load_s + self.workload.info.size / len(self.parts) / WRITTEN_PER_S
             yield from quick_audit(auditor, cases, self.quick_budget_s() / len(self.parts), trace_s)
             further_s = self.soak_budget_s() / len(self.parts)
-        # An input that costs more than all of that time would hold the run up.
-        if further_s > (time.monotonic() - started) / max(1, auditor.coverage.inputs):
-            left = (case for case in cases if case.label not in auditor.audited)
-            further = itertools.chain(left, self.cases.further(part, is_steady))
-            yield from further_audit(auditor, further, further_s)
+        each_s = (time.monotonic() - started) / max(1, auditor.coverage.inputs)
+        deadline = time.monotonic() + further_s
+        # A user's files and a stream's steps get time in any run.
+        if self.workload.source.given or isinstance(self.workload.stepper, Stream):
+            further_s = max(further_s, QUICK_S / len(plan.models))
+        left = (case for case in cases if case.label not in auditor.audited)
+        anchors = itertools.chain(left, self.cases.middle_steps(part, is_steady))
+        yield from further_audit(auditor, anchors, further_s, each_s)
+        new_inputs = self.cases.more_new_inputs(part)
+        yield from further_audit(auditor, new_inputs, deadline - time.monotonic(), each_s)
 
     def soak_budget_s(self) -> float:
         """A long soak can afford a longer audit."""

@@ -112,8 +112,9 @@ class Trends:
         self.extra_calls[interval.model] += interval.inferences * interval.extra
         # Nothing says how many threads a device's provider may use.
         if interval.seconds and not self.plan.models[interval.model].on_device:
-            own_cpus = interval.cpu_ns / 1e9 / interval.seconds
-            self.cpus_explained[worker] = own_cpus * self.pool_sizes[interval.model]
+            own, pool = interval.cpu_ns / 1e9 / interval.seconds, self.pool_sizes[interval.model]
+            # Other programs may starve a worker, and leave the rest of its pool running.
+            self.cpus_explained[worker] = own + (pool - 1) * (1 if self.crowded else own)
         if self.has_stray_threads and interval.waited_ns:  # the runtime made itself wait
             interval = replace(interval, waited_ns=0)
         running = len(self.running) + (worker not in self.running)
@@ -131,10 +132,7 @@ class Trends:
         """With `all_waiting`, every worker stands at its start or its end."""
         used = sum(each.cpu_percent for each in usage.values()) / 100
         stray = used - sum(self.cpus_explained.get(worker, used) for worker in self.running)
-        self.crowded, self.has_stray_threads = (
-            crowded,
-            stray > self.machine.cpus / 2 and not crowded,
-        )
+        self.crowded, self.has_stray_threads = crowded, stray > self.machine.cpus / 2
         busy = {self.plan.engine_of(model) for model, _ in self.running}
         is_due = t >= self.next_judgement or self.running_on_since is not None
         self.next_judgement = t + JUDGE_EVERY_S if is_due else self.next_judgement

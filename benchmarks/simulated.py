@@ -36,6 +36,14 @@ RUN_S = 60
 TIMES = fold(array("q", np.random.default_rng(0).lognormal(12, 0.5, 2000).astype(np.int64)))
 
 
+def begin(run, models):
+    run.apply(StageBegan(Stage("run", tuple(range(models)))), 0)
+    session = SessionInfo("CPUExecutionProvider", {}, 1, 1, True, 1, 1, True, (), (), "same")
+    for model in range(models):
+        run.apply(Chosen(model, SampleInfo(5, 5, 0, 0, (), (), (), "same"), (), {}), 0)
+        run.apply(Started(model, session), 0)
+
+
 def advance(run, models, t, seconds, state="running"):
     for model in range(models):
         run.apply(Interval(model, 0, state, seconds, TIMES.count, TIMES.count, service=TIMES), t)
@@ -46,7 +54,7 @@ def week():
     plan = Plan(tuple(ModelPlan(file.stem, str(file)) for file in SAMPLES.glob("*.onnx")))
     with tempfile.TemporaryDirectory() as out:
         state, folder = RunState(plan, describe_machine(), out), RunFolder(out)
-        state.apply(StageBegan(Stage("run", tuple(range(len(plan.models))))), 0)
+        begin(state, len(plan.models))
         for t in (*range(1, 3600), *range(3600, 7 * 86400 + 1, 5)):
             advance(state, len(plan.models), t, 1 if t < 3600 else 5)
             if t >= folder.next_line_s:
@@ -55,9 +63,10 @@ def week():
                 size = sum(file.stat().st_size for file in Path(out).iterdir())
                 memory = psutil.Process().memory_info().rss
                 print(f"day {t // 86400}: folder {size / MB:.1f} MB, memory {memory / MB:.1f} MB")
-        state.apply(RunEnded(), t)
+        advance(state, len(plan.models), t + 5, 5, "done")
+        state.apply(RunEnded(), t + 5)
         started = time.perf_counter()
-        report = write_reports(folder, state.snapshot(t).report)
+        report = write_reports(folder, state.snapshot(t + 5).report)
         print(f"{report.verdict}; the reports took {time.perf_counter() - started:.2f} s")
 
 
@@ -65,11 +74,7 @@ class SimulatedSupervisor:
     def __init__(self, plan, _):
         self.state, self.began = RunState(plan, describe_machine(), None), time.monotonic()
         self.models = len(plan.models)
-        self.state.apply(StageBegan(Stage("run", tuple(range(self.models)))), 0)
-        session = SessionInfo("CPUExecutionProvider", {}, 1, 1, True, 1, 1, True, (), (), "same")
-        for model in range(len(plan.models)):
-            self.state.apply(Chosen(model, SampleInfo(5, 5, 0, 0, (), (), (), "same"), (), {}), 0)
-            self.state.apply(Started(model, session), 0)
+        begin(self.state, self.models)
 
     def snapshot(self):
         return self.state.snapshot(time.monotonic() - self.began)

@@ -9,9 +9,6 @@ if TYPE_CHECKING:
     from stress.schema.report import Report
 
 
-GATES = ("cosine", "top", "error")
-
-
 class Tester:
     """The API's functions, each of which fails the test unless its verdict is a pass."""
 
@@ -27,8 +24,11 @@ class Tester:
         return passing("capacity", models, options)
 
     def compare(self, first: "ModelArgument", second: "ModelArgument", **options: Any) -> "Report":
+        from stress.planning.values import requirement
+
         report = passing("compare", (first, second), options)
-        if not any(result.requirement.lower().startswith(GATES) for result in report.requirements):
+        parsed = (requirement(result.requirement) for result in report.requirements)
+        if not any(r.is_about_agreement for each in parsed for (r,) in each.values()):
             message = "Any two models would pass. Require some agreement, such as 'cosine>0.99'."
             pytest.fail(message, pytrace=False)
         return report

@@ -162,7 +162,8 @@ def test_a_growing_cache_is_no_leak_and_its_speed_is_judged_by_whole_episodes(cl
     lengths = ["--prompt-tokens", 2, "--new-tokens", 1000, "--no-arena", "-d", 5.5]
     any_speed = ["--slowdown-fail", 1000]  # the machine may be busy
     result = cli(DECODER, *lengths, *any_speed, "--intra-threads", 1, "--no-audit")
-    assert calls_per_window(read_stored(result.folder / "report.json", Report).models[0]) == 2000
+    report = read_stored(result.folder / "report.json", Report)
+    assert calls_per_window(report.plan, report.models[0]) == 2000
     assert [f for f in result.passed().report["findings"] if f["kind"] == "leak"] == []
 
 

@@ -47,6 +47,27 @@ def test_a_cache_that_has_room_is_no_fault(cli, fault):
     assert "no recheck of model" in cli(*fault("clean"), "-c", 30, "--no-audit").passed().out
 
 
+def test_a_recheck_that_falls_short_says_so_and_why(cli, faults):
+    cases = [("later_refusal", {}), ("clean", {}), ("later_kill", {"at": 4}), ("clean", {})]
+    result = cli(*faults(cases)[:-2], "-c", 1500, "--no-audit").passed()  # one process for all
+    refused, whole, killed, unreached = result.report["models"]
+    assert [m["rechecked"] for m in (refused, killed, unreached)] == [0, 3, 0]
+    assert (whole["rechecked"] > 3, whole["recheck_shortfall"]) == (True, "")
+    assert "device busy" in refused["recheck_shortfall"]
+    assert f"{killed['name']} was rechecked only in part: " in result.out
+    assert "ended with SIGKILL" in unreached["recheck_shortfall"]
+    assert result.report["reason"].endswith(
+        f"; no recheck of {refused['name']}, {unreached['name']}; "
+        f"only a partial recheck of {killed['name']}"
+    )
+
+
+@pytest.mark.parametrize(("call", "status"), [(1, 1), (9, 0)])
+def test_a_runtime_that_ends_the_fresh_process_fails(cli, fault, call, status):
+    result = cli(*fault("later_exit", at=call, size=status), "-c", 1500, "--no-audit")
+    assert f"a fresh process ended with status {status}" in result.failed("error")["message"]
+
+
 def test_each_workers_session_is_rechecked(cli, fault):
     """The first session only chooses samples."""
     own = ["--workers", 2, "--sessions", "own", "--no-audit"]

@@ -7,14 +7,15 @@ from msgspec.structs import replace
 from simulation import final_report, histogram, interval, simulated_run, ticks
 
 from stress.report.words import figures
-from stress.schema.facts import SampleInfo, SessionInfo
+from stress.schema.facts import Device, SampleInfo, SessionInfo
 from stress.schema.messages import Chosen, Started
-from stress.schema.plan import Stage
+from stress.schema.plan import ModelPlan, Plan, Stage
 from stress.schema.report import Usage
 from stress.schema.units import MB
 from stress.supervisor.drifts import calls_for_drifts
 from stress.supervisor.events import Measured, RunningOn, StageBegan
-from stress.verdict.drift import sure_waiting_ns, waiting_ns
+from stress.verdict.drift import Drift, sure_waiting_ns, waiting_ns
+from stress.verdict.slowdowns import slowdown
 
 US, MS = 1000, 1000_000
 
@@ -139,4 +140,40 @@ def test_a_prompt_that_waited_is_excused_and_makes_no_token_look_faster():
     seen = replace(seen, by_shape={1: prompts, 2: tokens}, first_tokens=prompts)
     later, _, first = calls_for_drifts(seen)
     assert waiting_ns(first, prompts.total_ns, 0) == pytest.approx(100 * MS, rel=0.01)
-    assert sure_waiting_ns(later, tokens.total_ns) < MS
+    assert sure_waiting_ns(later, tokens) < MS
+
+
+@pytest.mark.parametrize("prompt_ns", [100 * US, 1500 * US])
+def test_a_wrong_guess_at_the_prompts_cpu_time_sets_no_impossible_best(prompt_ns):
+    """In one interval the only tokens waited long, so that they seem to have taken all of it."""
+    drift = Drift(Plan((model := ModelPlan("m", "m.onnx"),)), model, False, 2, calls="prompt")
+    for n in range(1, 40):
+        token_ns, count = (120 * MS, 2) if n == 3 else (40 * US, 6000)
+        prompts, tokens = histogram({prompt_ns: 2}), histogram({token_ns: count})
+        own_ns = 2 * prompt_ns + count * 40 * US
+        seen = interval(0, 0.25, {prompt_ns: 2, token_ns: count}, cpu_ns=own_ns)
+        seen = replace(seen, by_shape={1: prompts, 2: tokens}, first_tokens=prompts)
+        seen = replace(seen, waited_ns=seen.service.total_ns - own_ns)
+        drift.add(calls_for_drifts(seen)[2], n / 4, 1, False)
+    assert slowdown("m", [drift], ended=True) is None
+    for n in range(40, 60):
+        drift.add(interval(0, 0.25, 5 * prompt_ns, calls=2), n / 4, 1, False)
+    assert "the median prompt took 5" in slowdown("m", [drift], ended=True).message
+
+
+def on_a_device(call_ns, waited=lambda n: 0):
+    """Of two models that share it, the first one's findings. Each interval has one call."""
+    state = simulated_run([ModelPlan(name, "m.onnx", provider="cuda") for name in "ab"])
+    session = SessionInfo("CUDA", {}, 1, 1, True, 1, 1, True, (), (), "", device=Device("GPU", ""))
+    state.apply(Started(0, session), 0)
+    state.apply(StageBegan(Stage("run", (0, 1))), t := 0)
+    for n in range(400):
+        seconds = call_ns(n) / 1e9
+        state.apply(interval(0, seconds, call_ns(n), calls=1, waited=waited(n)), t := t + seconds)
+    return [(f.kind, f.severity) for f in final_report(state, t).findings]
+
+
+def test_a_device_works_while_the_thread_waits_and_serves_others_between_its_calls():
+    assert not on_a_device(lambda n: 40 * MS, waited=lambda n: 0.95 * (n < 100))
+    assert not on_a_device(lambda n: (10 if n % 25 in (5, 6, 7) else 400) * MS)
+    assert on_a_device(lambda n: (40 if n < 300 else 200) * MS) == [("slowdown", "fail")]

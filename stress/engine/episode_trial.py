@@ -1,5 +1,7 @@
 """Try the first steps of an episode on the throwaway session."""
 
+from itertools import islice
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -13,7 +15,7 @@ from stress.schema.units import MB
 from stress.system.status import NO_SAMPLE
 from stress.tensors.differences import size_of
 from stress.tensors.types import Values
-from stress.workload.episodes import Step
+from stress.workload.episodes import Step, unrolled
 
 KEPT_STATE = 4 * MB  # over all steps of an episode. A larger one is carried from step to step
 
@@ -32,15 +34,12 @@ class EpisodeTrial:
         """Up to the first step that is fed back a state of its own file's making."""
         stepper, steps, before = self.stepper, [], Step(NO_SAMPLE, {})
         length = stepper.length(sample)
-        for number in range(min(length, 2 + stepper.wiring.has_encoder)):
-            inputs = stepper.inputs(sample, number, before.inputs, before.baseline)
-            title = stepper.title(sample, number)
-            step = Step(NO_SAMPLE, inputs, number=number, part=stepper.part(number), title=title)
+        for step in islice(unrolled(stepper, sample, NO_SAMPLE), 2 + stepper.wiring.has_encoder):
             try:
                 step.baseline = self.tryout.run(origin, step)
             except Rejected as error:
                 self.require_fit(before)
-                raise Rejected(f"at {title}, {error}" if number else error) from None
+                raise Rejected(f"at {step.title}, {error}" if step.number else error) from None
             steps.append(before := step)
         self.steps = steps
         self.state_bytes = max(self.state_bytes, length * self.mean_state_bytes(before, length))

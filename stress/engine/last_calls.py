@@ -11,7 +11,7 @@ from stress.schema.facts import BATCH_PLACES, FIRST_NEW, Phase
 from stress.schema.units import MB
 from stress.tensors.differences import size_of
 from stress.tensors.types import Values, copy_of
-from stress.workload.episodes import Step
+from stress.workload.episodes import Step, unrolled
 from stress.workload.failures import Answer, CallId
 from stress.workload.rollout import refilled
 
@@ -55,20 +55,16 @@ class LastCalls:
         """Of an episode: its last step, its first and one at random."""
         source, stepper = self.model.workload.new_inputs, self.model.workload.stepper
         assert source
-        sample, step, kept = source.build(number), Step(number, {}), []
+        sample, kept = source.build(number), []
         if not stepper:
             yield self.answer(Step(number, sample))
             return
         chosen = {0, random.Random(number).randrange(length := stepper.length(sample))}
-        for place in range(length):
-            inputs = stepper.inputs(sample, place, step.inputs, step.baseline)
-            step = Step(
-                number, inputs, part=stepper.part(place), title=stepper.title(sample, place)
-            )
+        for step in unrolled(stepper, sample, number):
             answer = self.answer(step)
-            if answer.error or place == length - 1 or time.monotonic() > self.deadline:
+            if answer.error or step.number == length - 1 or time.monotonic() > self.deadline:
                 break
-            kept += [answer] * (place in chosen)
+            kept += [answer] * (step.number in chosen)
         yield from (answer, *kept)
 
     def answer(self, step: Step) -> Answer:

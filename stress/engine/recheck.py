@@ -6,7 +6,6 @@ ones that it learnt early. Neither shows during the run.
 
 import tempfile
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 from stress.engine.model import Model
@@ -22,6 +21,7 @@ from stress.workload.checker import Fault
 from stress.workload.failures import Answer, CallId
 
 NO_DIGEST = ""  # which no outputs have
+ANOTHER_BUILD = "the device built the model anew, and gave the first sample another answer"
 
 
 def recheck(models: list[Model]) -> None:
@@ -29,10 +29,11 @@ def recheck(models: list[Model]) -> None:
     with tempfile.TemporaryDirectory(prefix="modelstress-") as scratch:
         checks = []
         for model in models:
-            # With no room for the inputs, or another model in the file, the verdict says so.
-            with suppress(OSError, FileReplaced):
+            try:
                 if answers := answers_of(model):
                     checks.append(Recheck(model, answers, Path(scratch, str(model.index))))
+            except (OSError, FileReplaced) as error:
+                model.context.send(Rechecked(model.index, 0, str(error)))
         if not checks:
             return
         with models[0].statuses[0].showing(Phase.LOADING):
@@ -40,7 +41,6 @@ def recheck(models: list[Model]) -> None:
             crash = run_apart([check.job for check in checks], limit_s)
         for check in checks:
             check.judge(crash)
-            crash = crash if check.job.returned == len(check.answers) else None
 
 
 def answers_of(model: Model) -> list[Answer]:
@@ -54,9 +54,8 @@ def answers_of(model: Model) -> list[Answer]:
     has_values = model.context.plan.checks_outputs
     doubtful = [each for each in log.invalid_answers.values() if each.error or has_values]
     answers = [*reversed(log.last_answers), *(() if model.workload.random_outputs else doubtful)]
-    log.last_answers = []
     if answers and model.plan.on_device:  # it shows whether the build is the same
-        answers.append(Answer(CallId(Phase.RECHECK, 0, 0, model.workload.steps[0])))
+        answers.insert(0, Answer(CallId(Phase.RECHECK, 0, 0, model.workload.steps[0])))
     return answers
 
 
@@ -65,6 +64,7 @@ class Recheck:
         assert model.checker
         self.model, self.checker, self.log = model, model.checker, model.failures
         self.answers, self.mismatches, self.errors = answers, 0, Counter[str]()
+        self.last_answers, self.log.last_answers = len(self.log.last_answers), []
         model.sessions.files.require_unchanged()
         requests = [
             Request(
@@ -81,26 +81,25 @@ class Recheck:
         )
 
     def judge(self, crash: str | None) -> None:
-        returned = self.job.returned
-        if crash and returned < len(self.answers):
-            self.count_error(self.answers[returned].call, f"a fresh process ended with {crash}")
-        elif self.is_another_build():
-            return
-        for number, answer in enumerate(self.answers[:returned]):
+        job, send, index = self.job, self.model.context.send, self.model.index
+        answered = self.answers[: job.returned]
+        shortfall = job.obstacle and f"the fresh process {job.obstacle}"
+        if crash and job.is_unfinished and not shortfall:
+            self.count_error(self.answers[job.returned].call, f"a fresh process ended with {crash}")
+        if self.is_another_build():
+            answered, shortfall = [], ANOTHER_BUILD
+        for number, answer in enumerate(answered):
             self.compare(number, answer)
-        send, index = self.model.context.send, self.model.index
         failures = {"mismatch": self.mismatches}
         send(Interval(index, 0, None, failures=failures, errors=dict(self.errors)))
-        send(Rechecked(index, returned))
+        new = answered[self.model.plan.on_device :][: self.last_answers]
+        send(Rechecked(index, sum(not answer.error for answer in new), shortfall))
         if self.mismatches:
             send(Explained(index, self.log.evidence))
 
     def is_another_build(self) -> bool:
         """A device may pick other kernels each time, and no rule then says how far outputs move."""
-        last = len(self.answers) - 1
-        return self.model.plan.on_device and any(
-            self.job.file(last, s).exists() for s in ("in", "out")
-        )
+        return self.model.plan.on_device and self.job.file(0, "out").exists()
 
     def compare(self, number: int, answer: Answer) -> None:
         call, error, outputs = answer.call, *(self.job.file(number, s) for s in ("error", "out"))

@@ -1,6 +1,7 @@
 """issue.md: an audit's finding as a text for the runtime's bug tracker."""
 
 import re
+import shlex
 
 from stress.runtime.installed import OPTIMIZATION_LEVELS
 from stress.schema.facts import runtime_name
@@ -49,7 +50,7 @@ def bug_report(finding: Finding, model: ModelReport, environment: Environment) -
 
 def in_python(cure: str) -> str:
     """Our flags as the runtime's own API has them."""
-    flag, value = (word.strip("'\"") for word in cure.split(" ", 1))
+    flag, value = shlex.split(cure)
     if flag == "--intra-threads":
         return f"options.intra_op_num_threads = {value}"
     if flag == "--optimization":

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,13 +15,11 @@ from stress.runtime.settings import SessionSettings
 from stress.schema.facts import TensorSpec
 from stress.schema.plan import ModelPlan
 from stress.system.cpus import ALL_CPUS, move_to
-from stress.system.processes import die_with_parent, status_name
+from stress.system.processes import SIGKILL, die_with_parent, status_name
 from stress.tensors.conform import conform
 from stress.tensors.differences import digest
 from stress.tensors.formats import read_npz, write_npz
 from stress.tensors.types import Values, copy_of
-
-KILLED = -9  # for lack of memory, which a large input may fairly cause
 
 
 class Request(NamedTuple):
@@ -47,6 +44,20 @@ class ApartJob(msgspec.Struct, frozen=True):
     def returned(self) -> int:
         return sum(not self.file(number, "in").exists() for number in range(len(self.calls)))
 
+    @property
+    def state_file(self) -> Path:
+        """It is empty from when the job begins, and then has the reason if the job cannot go on."""
+        return Path(self.folder, "state")
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.returned < len(self.calls)
+
+    @property
+    def obstacle(self) -> str:
+        """As in "the process took over 5 s"."""
+        return self.state_file.read_text(encoding="utf-8") if self.state_file.exists() else ""
+
 
 def write_job(
     folder: Path,
@@ -65,22 +76,37 @@ def write_job(
 
 
 def run_apart(jobs: Sequence[ApartJob], limit_s: float) -> str | None:
-    """Returns how the process ended, if it crashed."""
+    """Returns how the process ended, if it crashed. Each other unfinished job gets an obstacle."""
     # This engine's own command line, with this module in the place of its first argument.
     command = [*sys.orig_argv[: 1 - len(sys.argv)], __name__, *sys.argv[2:]]
-    with suppress(subprocess.TimeoutExpired):
-        given = msgspec.json.encode(jobs)
+    crash, given = None, msgspec.json.encode(jobs)
+    try:
         run = subprocess.run(command, input=given, capture_output=True, timeout=limit_s)
-        if run.returncode not in (0, 1, KILLED) and jobs[-1].returned < len(jobs[-1].calls):
-            last_words = "".join(run.stderr.decode(errors="replace").strip().splitlines()[-1:])
-            return status_name(run.returncode) + f" ({last_words[:300]})" * bool(last_words)
-    return None
+    except subprocess.TimeoutExpired:
+        obstacle = f"took over {limit_s:g} s, which is half of --load-timeout"
+    except OSError as error:
+        obstacle = f"could not start: {error}"
+    else:
+        last_words = "".join(run.stderr.decode(errors="replace").strip().splitlines()[-1:])
+        ending = status_name(run.returncode) + f" ({last_words[:300]})" * bool(last_words)
+        obstacle = f"ended with {ending}"
+        # The system kills for lack of memory, which a large input may fairly cause.
+        crash = ending if run.returncode != -SIGKILL else None
+    unfinished = [job for job in jobs if job.is_unfinished and not job.obstacle]
+    has_crashed = bool(crash and unfinished and unfinished[0].state_file.exists())
+    for job in unfinished[has_crashed:]:
+        job.state_file.write_text(obstacle, encoding="utf-8")
+    return crash if has_crashed else None
 
 
 def main() -> None:
     die_with_parent()
     for job in msgspec.json.decode(sys.stdin.buffer.read(), type=list[ApartJob]):
-        serve(job)
+        job.state_file.touch()
+        try:
+            serve(job)
+        except Exception as error:
+            job.state_file.write_text(f"failed: {error_text(error)}", encoding="utf-8")
 
 
 def serve(job: ApartJob) -> None:

@@ -135,6 +135,7 @@ class Audited(Message, frozen=True):
 class Rechecked(Message, frozen=True):
     model: int
     answers: int
+    shortfall: str  # why it left some out
 
 
 class Doubted(Message, frozen=True):

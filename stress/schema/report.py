@@ -204,6 +204,7 @@ class ModelReport(Struct, frozen=True):
     versions: dict[str, str] = {}  # in the environment that it ran in
     audit: AuditInfo | None = None
     rechecked: int = 0  # answers that were held to those of a fresh process, after the run
+    recheck_shortfall: str = ""  # why the fresh process gave fewer than it was asked for
     generation: Generation | None = None
 
     @property

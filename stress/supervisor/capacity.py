@@ -12,9 +12,9 @@ from stress.schema.units import command_line, counted
 from stress.storage.folder import RunFolder
 from stress.storage.formats import to_json
 from stress.supervisor.in_steps import RunInSteps, first_snapshot
+from stress.system.processes import SIGKILL
 from stress.verdict import capacity
 
-KILLED = 9  # the number of SIGKILL, which Windows has no name for
 TRY_SHARE, SEARCH_SHARE, CONFIRMING_SHARE, LAST_SHARE = 0.04, 0.6, 0.2, 1.1  # of the budget
 
 
@@ -94,7 +94,7 @@ class CapacitySearch(RunInSteps):
 
     def checkpoint(self, last: Report) -> None:
         """So that a search which is killed never reads as the pass of one of its tries."""
-        unfinished = capacity.cut_short(last, KILLED)
+        unfinished = capacity.cut_short(last, SIGKILL)
         seconds = time.monotonic() - self.began
         self.folder.write(
             "report.json", to_json(replace(unfinished, complete=False, seconds=seconds))

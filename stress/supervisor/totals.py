@@ -98,7 +98,8 @@ class ModelTotals:
         self.is_loaded = False
         self.readings = self.crowded_readings = 0
         self.other_cpu_total = 0.0
-        self.blueprint, self.new_inputs, self.rechecked = b"", 0, 0
+        self.blueprint, self.new_inputs = b"", 0
+        self.rechecked, self.recheck_shortfall = 0, ""
         self.invalid: Counter[str] = Counter()
         self.by_shape: dict[int, Histogram] = defaultdict(Histogram)
         self.first_tokens, self.prompt_checks_s = Histogram(), 0.0
@@ -176,7 +177,7 @@ class ModelTotals:
             case Audited():
                 self.audit = event.info
             case Rechecked():
-                self.rechecked = event.answers
+                self.rechecked, self.recheck_shortfall = event.answers, event.shortfall
             case Doubted():
                 self.doubts[event.reason] = event.remedy
 
@@ -293,6 +294,7 @@ class ModelTotals:
             versions=self.versions,
             audit=self.audit,
             rechecked=self.rechecked,
+            recheck_shortfall=self.recheck_shortfall,
             info=self.info,
             samples=self.samples,
             session=self.session,

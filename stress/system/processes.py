@@ -5,6 +5,7 @@ import signal
 import sys
 
 PR_SET_PDEATHSIG = 1
+SIGKILL = 9  # Windows has no name for it
 WINDOWS_STATUSES = {
     0xC0000005: "an access violation",
     0xC0000017: "lack of memory",
@@ -22,7 +23,7 @@ WINDOWS_STATUSES = {
 
 def die_with_parent() -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, SIGKILL)
 
 
 def status_name(status: int) -> str:

@@ -26,15 +26,17 @@ CROWDED_FACTOR, CROWDED_POOL_FACTOR = 1.5, 3.0
 MOST_RIVALS = 4
 FEWEST_WINDOWS = 5  # for a run to count as judged
 UNEVEN_CALLS = 32
+TIME_SLICE_NS = 2_000_000  # the fastest of some calls that are this short has hardly waited
 EPISODES_PER_WINDOW = 2  # a step takes longer as its cache grows, which is no slowdown
 QUANTILES = {"median": 0.5, "p99": 0.99}
 
 
-def calls_per_window(model: ModelReport) -> int:
+def calls_per_window(plan: Plan, model: ModelReport) -> int:
     """Enough that a window cannot hold only the cheap calls."""
     session, samples, wiring = model.session, model.samples, model.info and model.info.wiring
     if not (session and samples and (session.uneven or session.decoded)):
-        return 1
+        # On a shared device, one call slips between another worker's and the next queues.
+        return UNEVEN_CALLS if model.device and plan.threads_at_once > 1 else 1
     uneven = max(UNEVEN_CALLS, 2 * samples.count)
     if not wiring:
         return uneven
@@ -74,6 +76,7 @@ class Slowness(NamedTuple):
     now_ms: float
     seconds: float
     crowded: bool
+    calls: str
 
 
 @dataclass
@@ -148,13 +151,16 @@ class Drift:
     """Follows some measures of one model's speed, in windows of at least `fewest_calls`."""
 
     def __init__(
-        self, plan: Plan, model: ModelPlan, has_pool: bool, tail: bool, fewest_calls: int
+        self,
+        plan: Plan,
+        model: ModelPlan,
+        has_pool: bool,
+        fewest_calls: int,
+        tail: bool = False,
+        calls: str = "call",
     ) -> None:
-        self.workers, self.is_paced, self.fewest_calls = (
-            model.workers,
-            bool(model.rate),
-            fewest_calls,
-        )
+        self.workers, self.is_paced = model.workers, bool(model.rate)
+        self.on_device, self.fewest_calls, self.calls = model.on_device, fewest_calls, calls
         self.measures = ("p99", "mean", "median") if tail else ("mean", "median")
         threads = plan.threads_beside(plan.models.index(model))
         self.rivals = min(threads - 1, MOST_RIVALS)  # for the GIL
@@ -177,7 +183,8 @@ class Drift:
             return
         window.times.add(interval.service)
         window.waiting_ns += waiting_ns(interval, interval.service.total_ns, self.rivals)
-        window.sure_waiting_ns += sure_waiting_ns(interval, interval.service.total_ns)
+        if not self.on_device:  # a device works on while the thread waits
+            window.sure_waiting_ns += sure_waiting_ns(interval, interval.service)
         window.fewest_workers = min(window.fewest_workers, running)
         window.most_workers = max(window.most_workers, running)
         window.crowded |= crowded
@@ -211,8 +218,8 @@ class Drift:
             skew = own["mean"] / window.measured_ms("median") * best["median"] / best["mean"]
             tail = own["p99"] / (best["p99"] + TAIL_SLACK_MS + 5 * self.slack_ms)
             measure, ratio = "p99", max(1.0, tail) if skew >= 1.1 else 1.0
-        now_ms = window.measured_ms(measure)
-        return Slowness(ratio, measure, best[measure], now_ms, window.seconds, window.crowded)
+        best_ms, now_ms = best[measure], window.measured_ms(measure)
+        return Slowness(ratio, measure, best_ms, now_ms, window.seconds, window.crowded, self.calls)
 
     def remember(self, window: Window) -> None:
         level = {measure: max(1e-6, window.measured_ms(measure)) for measure in self.measures}
@@ -225,9 +232,13 @@ class Drift:
         best |= {measure: min(best[measure], level[measure]) for measure in level}
 
 
-def sure_waiting_ns(interval: Interval, in_calls_ns: int) -> int:
-    """It never takes from the time in which the thread ran."""
-    return min(waiting_ns(interval, in_calls_ns, 0), max(0, in_calls_ns - interval.cpu_ns))
+def sure_waiting_ns(interval: Interval, calls: Histogram) -> int:
+    """The best is the lowest of many windows, so one that has too much taken out would set it.
+
+    The CPU time can be an estimate, or come from a coarse clock. The fastest call is measured.
+    """
+    least_ns = max(interval.cpu_ns, calls.count * min(calls.min_ns, TIME_SLICE_NS))
+    return max(0, min(waiting_ns(interval, calls.total_ns, 0), calls.total_ns - least_ns))
 
 
 def waiting_ns(interval: Interval, in_calls_ns: int, rivals: int) -> int:

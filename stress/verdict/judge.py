@@ -52,6 +52,7 @@ def judge(seen: Observations) -> Report:
         findings += filter(None, [limits.little_overlap(plan, models, t)])
         findings += limits.weak_replay(plan, models[0])
         findings += filter(None, (limits.empty_audit(model) for model in models if plan.audit_s))
+        notes += map(limits.short_recheck, models)
         notes.append(limits.unread_gpu_memory(models, seen.read_gpu_memory))
         notes.append(limits.harness_note(plan, models, seen.has_gil))
     report = make_report(seen.heading, t, models, findings, ending)

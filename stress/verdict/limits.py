@@ -103,6 +103,13 @@ def harness_note(plan: Plan, models: Sequence[ModelReport], gil: bool) -> str | 
     return None
 
 
+def short_recheck(model: ModelReport) -> str | None:
+    if not model.recheck_shortfall:
+        return None
+    extent = "rechecked only in part" if model.rechecked else "not rechecked"
+    return f"{model.name} was {extent}: {model.recheck_shortfall}"
+
+
 def unread_gpu_memory(models: Sequence[ModelReport], was_read: bool) -> str | None:
     if was_read or not any(model.device for model in models):
         return None
@@ -130,18 +137,17 @@ def disturbance_note(models: Sequence[ModelReport]) -> str | None:
 
 def length_advice(plan: Plan, models: Sequence[ModelReport]) -> list[str]:
     """What a longer run would add to a pass."""
-    return list(filter(None, (too_short(models), coarse(models, plan))))
+    return list(filter(None, (too_short(models, plan), coarse(models, plan))))
 
 
-def too_short(models: Sequence[ModelReport]) -> str | None:
+def too_short(models: Sequence[ModelReport], plan: Plan) -> str | None:
     measured = [model for model in models if model.seconds and model.inferences]
     parts, needed_s = [], LEAK_S
     for kind, what in (("leak", "slow leaks"), ("slowdown", "slowdowns")):
         missed = [model for model in measured if kind not in model.trends_judged]
         for model in missed:
-            calls = (
-                FEWEST_CALLS if kind == "leak" else (FEWEST_WINDOWS + 2) * calls_per_window(model)
-            )
+            for_windows = (FEWEST_WINDOWS + 2) * calls_per_window(plan, model)
+            calls = FEWEST_CALLS if kind == "leak" else for_windows
             needed_s = max(needed_s, calls * model.seconds / model.inferences)
         names = ", ".join(model.name for model in missed[:8])
         parts += [what + f" in {names}" * (len(missed) < len(measured))] * bool(missed)

@@ -189,8 +189,12 @@ def what_was_checked(plan: Plan, models: Sequence[ModelReport]) -> str:
 
 def recheck_clause(models: Sequence[ModelReport]) -> str:
     with_new_inputs = (m for m in models if m.samples and m.distinct_inputs > m.samples.distinct)
-    names = list(dict.fromkeys(model.name for model in with_new_inputs if not model.rechecked))
-    return f"; no recheck of {', '.join(names[:8])}" if names else ""
+    gaps = {
+        "no recheck": [m.name for m in with_new_inputs if not m.rechecked],
+        "only a partial recheck": [m.name for m in models if m.rechecked and m.recheck_shortfall],
+    }
+    listed = {gap: [*dict.fromkeys(names)][:8] for gap, names in gaps.items() if names}
+    return "".join(f"; {gap} of {', '.join(names)}" for gap, names in listed.items())
 
 
 def audit_clause(plan: Plan, models: Sequence[ModelReport]) -> str:

@@ -12,9 +12,9 @@ from stress.verdict.leaks import LASTING_S
 from stress.verdict.standing import provisional
 
 MEASURES = {
-    "median": "the median call",
-    "mean": "the mean call, which sets the throughput,",
-    "p99": "the p99 call",
+    "median": "the median {}",
+    "mean": "the mean {}, which sets the throughput,",
+    "p99": "the p99 {}",
 }
 
 
@@ -47,14 +47,14 @@ def spell_finding(
     model: str, spell: Spell, severity: Literal["fail", "warn"], evidence: str
 ) -> Finding:
     seen = spell.typical
-    ratio = seen.now_ms / seen.best_ms
+    ratio, measure = seen.now_ms / seen.best_ms, MEASURES[seen.measure].format(seen.calls)
     if seen.crowded and severity == "warn":
         evidence += " Other programs took much of the CPU meanwhile."
     return Finding(
         "slowdown",
         severity,
         model,
-        f"from {show_clock(spell.began)} on, {MEASURES[seen.measure]} took {figure(ratio)} times "
+        f"from {show_clock(spell.began)} on, {measure} took {figure(ratio)} times "
         f"as long as at its best: {show_ms(seen.now_ms)}, against {show_ms(seen.best_ms)}",
         evidence=evidence,
         next_step="Check temperature, clocks and other programs; then try --reload-every.",

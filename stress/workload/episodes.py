@@ -1,6 +1,6 @@
 """A model's work: episodes, each made of steps that run in order on one session."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -129,3 +129,12 @@ def distinct(episodes: Sequence[Episode]) -> list[Episode]:
     """Without repeats: the same inputs twice in a row would hide a stale buffer."""
     by_inputs = {digest([episode.sample]): episode for episode in episodes}
     return sorted(by_inputs.values(), key=lambda episode: episode.steps[0].sample)
+
+
+def unrolled(stepper: Stepper, sample: Values, sample_number: int) -> Iterator[Step]:
+    """Give each its baseline before taking the next, whose inputs come from it."""
+    step = Step(sample_number, {})
+    for number in range(stepper.length(sample)):
+        inputs = stepper.inputs(sample, number, step.inputs, step.baseline)
+        part, title = stepper.part(number), stepper.title(sample, number)
+        yield (step := Step(sample_number, inputs, number=number, part=part, title=title))

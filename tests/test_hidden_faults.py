@@ -68,6 +68,15 @@ def test_a_runtime_that_ends_the_fresh_process_fails(cli, fault, call, status):
     assert f"a fresh process ended with status {status}" in result.failed("error")["message"]
 
 
+def test_the_answers_that_wait_for_it_are_no_part_of_the_models_memory(cli, fault):
+    """Each has 1 MB of tensors."""
+    large = [*fault("inputs_full", size=100_000, at=0, width=1 << 17), "-c", 1000, "--no-audit"]
+    default, without = (cli(*large, *flags).passed().model for flags in ([], ["--no-new-inputs"]))
+    held = default["peak_memory_bytes"] - without["peak_memory_bytes"]
+    assert default["rechecked"] > 1
+    assert held < 60 << 20
+
+
 def test_each_workers_session_is_rechecked(cli, fault):
     """The first session only chooses samples."""
     own = ["--workers", 2, "--sessions", "own", "--no-audit"]

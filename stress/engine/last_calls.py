@@ -40,7 +40,7 @@ class LastCalls:
             for answer in self.answers_to(number):
                 step = answer.call.step
                 if (size := size_of(step.inputs) + size_of(step.baseline)) <= room:
-                    model.failures.last_answers.append(answer)
+                    model.last_answers.add(answer)
                     left, room = left - 1, room - size
             if left <= 0 or size > room or time.monotonic() > self.deadline:
                 return

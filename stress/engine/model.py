@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from stress.engine.answer_store import AnswerStore
 from stress.engine.auditing import ModelAudit
 from stress.engine.context import Context
 from stress.engine.prepare import prepare
@@ -54,6 +55,7 @@ class Model:
         self.failures = FailureLog(
             context.folder, self.plan, lambda failure: context.send(Failed(index, failure))
         )
+        self.last_answers = AnswerStore()
         self.checker: Checker | None = None  # None until it has baselines
         # Batches are numbered from 1, through all stages, and each worker has its own numbers.
         self.batches = [itertools.count(n + 1, self.plan.workers) for n in range(self.plan.workers)]

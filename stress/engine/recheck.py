@@ -53,7 +53,7 @@ def answers_of(model: Model) -> list[Answer]:
         return []
     has_values = model.context.plan.checks_outputs
     doubtful = [each for each in log.invalid_answers.values() if each.error or has_values]
-    answers = [*reversed(log.last_answers), *(() if model.workload.random_outputs else doubtful)]
+    answers = model.last_answers.take()[::-1] + doubtful * (not model.workload.random_outputs)
     if answers and model.plan.on_device:  # it shows whether the build is the same
         answers.insert(0, Answer(CallId(Phase.RECHECK, 0, 0, model.workload.steps[0])))
     return answers
@@ -64,7 +64,6 @@ class Recheck:
         assert model.checker
         self.model, self.checker, self.log = model, model.checker, model.failures
         self.answers, self.mismatches, self.errors = answers, 0, Counter[str]()
-        self.last_answers, self.log.last_answers = len(self.log.last_answers), []
         model.sessions.files.require_unchanged()
         requests = [
             Request(
@@ -92,8 +91,8 @@ class Recheck:
             self.compare(number, answer)
         failures = {"mismatch": self.mismatches}
         send(Interval(index, 0, None, failures=failures, errors=dict(self.errors)))
-        new = answered[self.model.plan.on_device :][: self.last_answers]
-        send(Rechecked(index, sum(not answer.error for answer in new), shortfall))
+        new = (call for call, error in answered if call.step.is_new and not error)
+        send(Rechecked(index, sum(call.phase == Phase.RECHECK for call in new), shortfall))
         if self.mismatches:
             send(Explained(index, self.log.evidence))
 

@@ -34,6 +34,7 @@ from stress.schema.messages import (
     Setup,
 )
 from stress.schema.plan import Stage
+from stress.system.memory import release_freed_memory
 from stress.system.status import open_statuses
 
 
@@ -106,6 +107,7 @@ def perform(stage: Stage, models: list[Model], context: Context) -> None:
         return
     if stage.action == "recheck":
         recheck(models)
+        release_freed_memory()
         return
     for model in models:
         if stage.action == "audit":

@@ -67,8 +67,7 @@ class FailureLog:
         self.mismatched_outputs: set[str] = set()  # in the first mismatch
         self.first_cpu: int | None = None
         self.kept_mismatches: list[tuple[Failure, Step, Values]] = []
-        # These two are for the recheck. Of each kind of invalid input, the first and the last stay.
-        self.last_answers: list[Answer] = []
+        # For the recheck. Of each kind of invalid input, the first and the last stay.
         self.invalid_answers: dict[object, Answer] = {}
         self.evidence = Evidence()
 

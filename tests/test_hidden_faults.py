@@ -94,7 +94,8 @@ def test_so_is_a_cache_of_shapes_and_one_in_a_decoder(run, tmp_path):
 
 def test_an_input_that_only_this_process_rejects_is_not_invalid(cli, fault):
     result = cli(*fault("exhausted", at=22, size=850), "-c", 20_000, "--no-audit", "-p", 0)
-    assert "a fresh process takes" in result.failed("error")["message"]
+    assert "cannot allocate" in result.failed("error")["message"]
+    assert result.model["invalid_inputs"] == 0
 
 
 def test_every_listed_shape_is_audited(run, tmp_path):

@@ -66,7 +66,6 @@ class Subject(NamedTuple):
         return run
 
     def apart(self, content: bytes | None, inputs: Sequence[Values], limit_s: float) -> ApartRun:
-        """The inputs must be tensors of numpy's own types."""
         with self.loading(), tempfile.TemporaryDirectory(prefix="modelstress-") as folder:
             requests = list(map(Request, inputs))
             job = write_job(

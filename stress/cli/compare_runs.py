@@ -18,10 +18,11 @@ from stress.report.terminal import labelled, table, text
 from stress.schema.errors import InputError
 from stress.schema.plan import Tolerance, safe_file_name
 from stress.schema.report import ModelReport, Report
-from stress.storage.baselines import saved_differences
+from stress.storage.baselines import saved_differences, unproven_outputs
 from stress.storage.formats import read_stored
 from stress.verdict import changes
 from stress.verdict.changes import Change
+from stress.verdict.weaker_checks import weaker_checks
 
 OUTCOME_STYLES = {"fine": "", "worse": "bold red", "changed": "bold red", "not judged": "yellow"}
 
@@ -78,13 +79,13 @@ def all_changes(a: StoredReport, b: StoredReport, args: argparse.Namespace) -> I
         # The run under test must not set the bar that it is held to.
         tolerance = given or words.plan_of(a.report, old.name).run_tolerance
         count = old.samples.count if old.samples else 0
-        by_value = partial(
-            saved_differences, baselines(a, old), baselines(b, new), count, tolerance
-        )
+        saved = baselines(a, old), baselines(b, new), count, tolerance
+        by_value, unproven = partial(saved_differences, *saved), partial(unproven_outputs, *saved)
         yield from changes.platforms(old, new)
         yield from costs(old, new, args)
-        yield from changes.outputs(old, new, by_value, tolerance is not None)
+        yield from changes.outputs(old, new, by_value, unproven, tolerance is not None)
     yield from changes.findings(a.report, b.report)
+    yield from weaker_checks(a.report, b.report)
 
 
 def costs(old: ModelReport, new: ModelReport, args: argparse.Namespace) -> Iterator[Change]:

@@ -1,19 +1,22 @@
-"""Answers that wait for the recheck. Their tensors are on disk, or they would count as memory."""
+"""Answers that wait for the recheck. Their values are on disk, or they would count as memory."""
 
-import math
 import threading
 from dataclasses import replace
 from tempfile import SpooledTemporaryFile
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from stress.schema.plan import Shape
 from stress.schema.units import KB
-from stress.tensors.types import Values
-from stress.workload.failures import Answer
+from stress.tensors.packing import packed, unpacked
+from stress.workload.failures import CallId
 
 IN_MEMORY = 512 * KB  # so that a thousand small models do not open a file each
+
+
+class Answer(NamedTuple):
+    """Without an error, the outputs are the baseline of the call's step."""
+
+    call: CallId
+    error: str = ""
 
 
 class AnswerStore:
@@ -22,39 +25,28 @@ class AnswerStore:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.file = SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
-        self.answers: list[Answer] = []
-        self.written: list[tuple[Values, str, np.dtype[Any], Shape]] = []  # in the file's order
+        # Each without its inputs and outputs, and with the bytes that those take in the file.
+        self.answers: list[tuple[Answer, list[int]]] = []
         self.error: OSError | None = None
 
     def add(self, answer: Answer) -> None:
         step = answer.call.step
+        emptied = answer.call._replace(step=replace(step, inputs={}, baseline={}))
         with self.lock:
             try:
-                inputs, baseline = self.moved_out(step.inputs), self.moved_out(step.baseline)
+                sizes = [self.file.write(packed(values)) for values in (step.inputs, step.baseline)]
             except OSError as error:
                 self.error = error
             else:
-                step = replace(step, inputs=inputs, baseline=baseline)
-                self.answers.append(answer._replace(call=answer.call._replace(step=step)))
-
-    def moved_out(self, values: Values) -> Values:
-        """With None in the place of each tensor, until `take`."""
-        left = dict(values)
-        for name, value in values.items():
-            if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-                self.file.write(value.tobytes())
-                self.written.append((left, name, value.dtype, value.shape))
-                left[name] = None
-        return left
+                self.answers.append((answer._replace(call=emptied), sizes))
 
     def take(self) -> list[Answer]:
         """Call this once. It raises the OSError if there was no room for them."""
-        answers, written, self.answers, self.written = self.answers, self.written, [], []
+        answers, self.answers = self.answers, []
         with self.file:
             if self.error:
                 raise self.error
             self.file.seek(0)
-            for values, name, dtype, shape in written:
-                content = self.file.read(math.prod(shape) * dtype.itemsize)
-                values[name] = np.frombuffer(content, dtype).reshape(shape)
-        return answers
+            for (call, _), sizes in answers:
+                call.step.inputs, call.step.baseline = map(unpacked, map(self.file.read, sizes))
+        return [answer for answer, _ in answers]

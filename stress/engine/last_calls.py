@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Iterator
 
+from stress.engine.answer_store import Answer
 from stress.engine.model import Model
 from stress.engine.sizing import CALLS_PER_NEW_INPUT
 from stress.runtime.ort import error_text
@@ -12,7 +13,7 @@ from stress.schema.units import MB
 from stress.tensors.differences import size_of
 from stress.tensors.types import Values, copy_of
 from stress.workload.episodes import Step, unrolled
-from stress.workload.failures import Answer, CallId
+from stress.workload.failures import CallId
 from stress.workload.rollout import refilled
 
 MOST_CALLS, ROOM = 128, 128 * MB  # for a model, and for all models together

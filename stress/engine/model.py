@@ -158,7 +158,8 @@ class Model:
                 session.require_nodes_on_device()
             except InputError as error:
                 raise InputError(f"{self.plan.name}: {error}") from None
-        self.first_calls, self.sessions.plain = ThrowawayFaults([], []), None
+        self.first_calls = ThrowawayFaults([], [])
+        self.sessions.close_plain()
         session.has_run = session.gave_baselines = True
         self.last_baseline_sample = taker.last_sample
         self.failures.count_calls(taker.calls)

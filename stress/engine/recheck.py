@@ -8,17 +8,17 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from stress.engine.answer_store import Answer
 from stress.engine.model import Model
 from stress.runtime.apart import ApartJob, Request, run_apart, write_job
 from stress.runtime.model_file import FileReplaced
 from stress.runtime.providers import without_graph_capture
 from stress.schema.facts import Phase
 from stress.schema.messages import Explained, Interval, Rechecked
-from stress.storage.baselines import read_saved
 from stress.tensors.differences import differences, digest
-from stress.tensors.formats import write_npz
+from stress.tensors.packing import unpacked
 from stress.workload.checker import Fault
-from stress.workload.failures import Answer, CallId
+from stress.workload.failures import CallId
 
 NO_DIGEST = ""  # which no outputs have
 ANOTHER_BUILD = "the device built the model anew, and gave the first sample another answer"
@@ -44,16 +44,10 @@ def recheck(models: list[Model]) -> None:
 
 
 def answers_of(model: Model) -> list[Answer]:
-    """In the reverse of their order, or the fresh process might go wrong in the same way.
-
-    Inputs that seemed invalid are among them: the plain session that said so shares the process.
-    """
-    log = model.failures
-    if not model.checker or log.first_mismatch:
+    """In the reverse of their order, or the fresh process might go wrong in the same way."""
+    if not model.checker or model.failures.first_mismatch:
         return []
-    has_values = model.context.plan.checks_outputs
-    doubtful = [each for each in log.invalid_answers.values() if each.error or has_values]
-    answers = model.last_answers.take()[::-1] + doubtful * (not model.workload.random_outputs)
+    answers = model.last_answers.take()[::-1]
     if answers and model.plan.on_device:  # it shows whether the build is the same
         answers.insert(0, Answer(CallId(Phase.RECHECK, 0, 0, model.workload.steps[0])))
     return answers
@@ -74,10 +68,7 @@ class Recheck:
             for call, error in answers
         ]
         plan, threads = without_graph_capture(model.plan), model.sessions.settings.intra_threads
-        specs = () if model.plan.decoders else model.workload.info.inputs
-        self.job: ApartJob = write_job(
-            folder, plan, threads, model.workload.content, requests, specs
-        )
+        self.job: ApartJob = write_job(folder, plan, threads, model.workload.content, requests)
 
     def judge(self, crash: str | None) -> None:
         job, send, index = self.job, self.model.context.send, self.model.index
@@ -91,8 +82,8 @@ class Recheck:
             self.compare(number, answer)
         failures = {"mismatch": self.mismatches}
         send(Interval(index, 0, None, failures=failures, errors=dict(self.errors)))
-        new = (call for call, error in answered if call.step.is_new and not error)
-        send(Rechecked(index, sum(call.phase == Phase.RECHECK for call in new), shortfall))
+        compared = sum(call.step.is_new and not error for call, error in answered)
+        send(Rechecked(index, compared, shortfall))
         if self.mismatches:
             send(Explained(index, self.log.evidence))
 
@@ -110,9 +101,10 @@ class Recheck:
             text = error.read_text(encoding="utf-8")
             self.count_error(call, f"a fresh process rejects an input that it took: {text}")
         elif outputs.exists():
-            write_npz(own := self.job.file(number, "own"), call.step.baseline)
-            old, new = read_saved(own), read_saved(outputs)  # both in the types that files have
-            if not self.checker.agree_between_sessions(new, old):
+            old, new = call.step.baseline, unpacked(outputs.read_bytes())
+            if self.checker.agree_between_sessions(new, old):
+                self.checker.question_all(new, old)
+            else:
                 found = differences(self.checker.checked_part(new), old, self.checker.tolerance)
                 self.mismatches += 1
                 self.log.wrong(call, [Fault("mismatch", found, new)], old)

@@ -22,7 +22,8 @@ class Responder:
         self.errors_in_a_row = self.last_error = 0
         self.gave_up = False
         self.has_news = False  # a model's first failure is reported at once, in case of a crash
-        self.triage_ns = 0  # time taken since the worker last asked
+        # The time taken since the worker last asked, and the part of that which may keep recurring.
+        self.triage_ns = self.opinions_ns = 0
 
     def faults_in(self, call: Call) -> list[Fault]:
         """For a call whose outputs, or the bytes around them, are not its baseline's."""
@@ -44,6 +45,14 @@ class Responder:
             self.has_news = True
             first_look(self.model, call, actual)
             self.triage_ns += now() - started
+
+    def second_opinion(self, call: CallId) -> Values | None:
+        started = now()
+        self.model.sessions.open_plain(call)
+        opened, outputs = now(), self.model.sessions.second_opinion(call)
+        self.opinions_ns += now() - opened
+        self.triage_ns += now() - started
+        return outputs
 
     def follows_an_error(self, call: CallId) -> bool:
         return self.errors_in_a_row > 0 and call.number == self.last_error + 1

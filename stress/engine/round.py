@@ -139,7 +139,7 @@ class Round:
         if isinstance(self.batch, BoundBatch) and self.has_other_shapes(place, call_id):
             return True
         # Once anchors fail too, the input is not in question.
-        if self.responder.follows_an_error(call_id) or self.model.sessions.second_opinion(call_id):
+        if self.responder.follows_an_error(call_id) or self.responder.second_opinion(call_id):
             self.responder.on_error(call_id, text)
         else:
             self.rejected.add(place)
@@ -200,7 +200,7 @@ class Round:
 
     def explain_nonfinite(self, call: CallId, faults: list[Fault]) -> None:
         step, found = call.step, faults[0].differences[0]
-        plain = self.model.sessions.second_opinion(call)
+        plain = self.responder.second_opinion(call)
         if plain is not None:
             step.may_be_nan = step.may_be_nan | names_with_nan(plain)
             step.may_be_infinite = step.may_be_infinite | names_with_infinity(plain)

@@ -10,7 +10,8 @@ from time import perf_counter_ns as now
 from msgspec.structs import replace
 
 from stress.runtime.model_file import ModelFiles
-from stress.runtime.opening import open_or_refuse, throwaway_session
+from stress.runtime.opening import open_or_refuse
+from stress.runtime.plain_process import PlainProcess
 from stress.runtime.releases import WEIGHTS_BESIDE_MEMORY, require
 from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
@@ -20,7 +21,7 @@ from stress.schema.plan import ModelPlan
 from stress.system.cpus import running_on
 from stress.system.memory import release_freed_memory
 from stress.system.status import WorkerStatus
-from stress.tensors.types import Values, copy_of
+from stress.tensors.types import Values
 from stress.workload.failures import CallId
 
 
@@ -37,7 +38,7 @@ class Sessions:
         self.model, self.settings, self.cpus, self.statuses = model, settings, cpus, statuses
         self.files = files
         self.with_fixed_noise = self.content = with_fixed_noise
-        self.plain: Session | None = None
+        self.plain: PlainProcess | None = None
         self.plain_lock = threading.Lock()
         self.open: list[Session | None] = []
         self.load_ms = 0.0
@@ -72,7 +73,8 @@ class Sessions:
     def unload(self) -> None:
         with self.statuses[0].showing(Phase.CLEAN_UP):
             self.open.clear()
-            self.content, self.plain = self.with_fixed_noise, None
+            self.content = self.with_fixed_noise
+            self.close_plain()
             release_freed_memory()
 
     def reload(self, worker: int) -> tuple[int, int]:
@@ -86,23 +88,28 @@ class Sessions:
         self.open[worker] = self.fresh(worker, self.settings)
         return unload_ns, now() - started
 
+    def open_plain(self, call: CallId) -> PlainProcess:
+        model = replace(self.model, optimization="none", cpu_reference=False)
+        if self.model.cpu_reference and call.phase == Phase.BASELINE:  # it makes the references
+            model = self.model
+        threads, size = self.settings.intra_threads, self.files.info.size
+        with self.loading(call.worker) if not self.plain else nullcontext(), self.plain_lock:
+            self.plain = self.plain or PlainProcess(model, threads, self.with_fixed_noise, size)
+        return self.plain
+
+    def close_plain(self) -> None:
+        if self.plain:
+            self.plain.close()
+        self.plain = None
+
     def second_opinion(self, call: CallId) -> Values | None:
         """What an unoptimized CPU session makes of a new input; None if it rejects it."""
-        unoptimized = replace(self.model, optimization="none", cpu_reference=False)
-        if self.model.cpu_reference and call.phase == Phase.BASELINE:  # it makes the references
-            unoptimized = self.model
-        with self.loading(call.worker) if not self.plain else nullcontext(), self.plain_lock:
-            self.plain = (
-                self.plain
-                or throwaway_session(
-                    unoptimized, self.settings, self.with_fixed_noise, self.files.info.size
-                ).session
-            )
-        with self.statuses[call.worker].showing(Phase.TRIAGE, call.number, call.step.sample):
-            try:
-                return self.plain.part(call.step.part).run(copy_of(call.step.inputs))
-            except Exception:
-                return None
+        plain, step = self.open_plain(call), call.step
+        with (
+            self.plain_lock,
+            self.statuses[call.worker].showing(Phase.TRIAGE, call.number, step.sample),
+        ):
+            return plain.run(step.inputs, step.part)
 
     def fresh(self, worker: int, settings: SessionSettings) -> Session:
         with self.loading(worker):

@@ -48,7 +48,8 @@ class Tryout:
                 self.calls += 1
                 call = CallId(Phase.CHOOSING_SAMPLES, self.calls, 0, step)
                 try:
-                    outputs = session.run(copy_of(inputs))
+                    # The runtime's own outputs would keep all of this session's memory alive.
+                    outputs = copy_of(session.run(copy_of(inputs)))
                 except Exception as error:
                     errors.append((call, error_text(error)))
                     continue

@@ -66,7 +66,8 @@ class ModelWorker:
         return self.context.enough or (self.context.halted and not self.is_extra)
 
     def begin(self, start: int) -> None:
-        self.clock, self.reported_ns, self.caller.responder.triage_ns = Stopwatch(start), 0, 0
+        self.clock, self.reported_ns = Stopwatch(start), 0
+        self.caller.responder.triage_ns = self.caller.responder.opinions_ns = 0
         self.caller.meter.restart_thread_clocks()
         self.report()
 
@@ -96,9 +97,12 @@ class ModelWorker:
         elif not self.serve(self.queue, most, until) and isinstance(self.queue, TimedQueue):
             return min(LOOK_UP_NS, int(self.queue.next_due) - clock.elapsed() - EARLY_NS)
         caller.meter.fold_if_full()
-        if responder.has_news:
+        if responder.triage_ns:
             clock.leave_out(responder.triage_ns)
-            responder.has_news, responder.triage_ns = False, 0
+            self.duration_ns -= responder.opinions_ns  # or they could prolong the run without limit
+            responder.triage_ns = responder.opinions_ns = 0
+        if responder.has_news:
+            responder.has_news = False
             self.report()
         return 0
 
@@ -113,7 +117,8 @@ class ModelWorker:
             caller.call(1, NEVER)
             if caller.number > served:
                 meter.queued.append(max(caller.ended - origin - due, meter.service[-1]))
-            if (moment := now()) >= until or responder.has_news or responder.gave_up:
+            moment = now()
+            if moment >= until or responder.has_news or responder.triage_ns or responder.gave_up:
                 break
         return True
 

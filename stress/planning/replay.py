@@ -114,7 +114,7 @@ def failed_model(bundle: Bundle, then: ModelPlan, folder: Path, given: str | Non
         harmless(then, path),
         inputs=tuple(TensorFile(str(file)) for file in samples),
         references=(TensorFile(str(expected)),)
-        if expected.is_file() and holds_here(bundle)
+        if expected.is_file() and bundle.plan.checks_outputs and holds_here(bundle)
         else (),
         saved_inputs=failure.kind != "nonfinite",
         twin=not failure.diagnosis,

@@ -12,13 +12,11 @@ from stress.runtime.ort import error_text
 from stress.runtime.providers import find_providers
 from stress.runtime.session import Session
 from stress.runtime.settings import SessionSettings
-from stress.schema.facts import TensorSpec
 from stress.schema.plan import ModelPlan
 from stress.system.cpus import ALL_CPUS, move_to
 from stress.system.processes import SIGKILL, die_with_parent, status_name
-from stress.tensors.conform import conform
 from stress.tensors.differences import digest
-from stress.tensors.formats import read_npz, write_npz
+from stress.tensors.packing import packed, unpacked
 from stress.tensors.types import Values, copy_of
 
 
@@ -34,7 +32,6 @@ class ApartJob(msgspec.Struct, frozen=True):
     folder: str
     model: ModelPlan
     threads: int
-    specs: tuple[TensorSpec, ...]  # of inputs whose types an .npz file does not keep
     calls: list[tuple[int, str | None]]  # each request's part and digest
 
     def file(self, number: int, side: str) -> Path:
@@ -65,21 +62,24 @@ def write_job(
     threads: int,
     content: bytes | None,
     requests: Sequence[Request],
-    specs: tuple[TensorSpec, ...] = (),
 ) -> ApartJob:
-    job = ApartJob(str(folder), model, threads, specs, [(r.part, r.digest) for r in requests])
+    job = ApartJob(str(folder), model, threads, [(r.part, r.digest) for r in requests])
+    folder.mkdir(exist_ok=True)
     for number, request in enumerate(requests):
-        write_npz(job.file(number, "in"), request.inputs)
+        job.file(number, "in").write_bytes(packed(request.inputs))
     if content:
         (folder / "model").write_bytes(content)
     return job
 
 
+def command_for(module: str) -> list[str]:
+    """This engine's own command line, with another module in the place of its first argument."""
+    return [*sys.orig_argv[: 1 - len(sys.argv)], module, *sys.argv[2:]]
+
+
 def run_apart(jobs: Sequence[ApartJob], limit_s: float) -> str | None:
     """Returns how the process ended, if it crashed. Each other unfinished job gets an obstacle."""
-    # This engine's own command line, with this module in the place of its first argument.
-    command = [*sys.orig_argv[: 1 - len(sys.argv)], __name__, *sys.argv[2:]]
-    crash, given = None, msgspec.json.encode(jobs)
+    command, given, crash = command_for(__name__), msgspec.json.encode(jobs), None
     try:
         run = subprocess.run(command, input=given, capture_output=True, timeout=limit_s)
     except subprocess.TimeoutExpired:
@@ -110,22 +110,19 @@ def main() -> None:
 
 
 def serve(job: ApartJob) -> None:
-    file, specs = Path(job.folder, "model"), {spec.name: spec for spec in job.specs}
+    file = Path(job.folder, "model")
     move_to(job.model.pin or ALL_CPUS)
     settings = SessionSettings(find_providers(job.model), job.threads, spin=False)
     session = Session(job.model, settings, file.read_bytes() if file.exists() else None)
     kept = []  # so that no two inputs have one address
     for number, (part, expected) in enumerate(job.calls):
-        saved, own = read_npz(job.file(number, "in"), None), session.part(part)
-        names = own.input_names & saved.keys()
-        kept.append(
-            copy_of({n: conform(saved[n], specs[n]) if n in specs else saved[n] for n in names})
-        )
+        saved, own = unpacked(job.file(number, "in").read_bytes()), session.part(part)
+        kept.append(copy_of({name: saved[name] for name in own.input_names & saved.keys()}))
         try:
             outputs = own.run(kept[-1])
         except Exception as error:
             job.file(number, "error").write_text(error_text(error), encoding="utf-8")
         else:
             if expected not in (None, digest([outputs])):
-                write_npz(job.file(number, "out"), outputs)
+                job.file(number, "out").write_bytes(packed(outputs))
         job.file(number, "in").unlink()

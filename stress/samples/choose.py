@@ -8,8 +8,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stress.graph.hints import Hints
-from stress.samples.draw import ALTERATIONS
-from stress.samples.overrides import Specs
+from stress.samples.draw import ALTERATIONS, generator
+from stress.samples.overrides import Specs, draw_sizes, has_ranges, variant_of_sizes
 from stress.samples.recipes import FLOAT_RANGES, INTEGER_GUESSES, Guess, RecipeBuilder
 from stress.samples.shapes import READINGS, REALISTIC, TINY, Sizing
 from stress.samples.source import SampleSource
@@ -57,42 +57,51 @@ class Chooser:
         # How many samples a slow model gets must not depend on how many threads it has.
         self.budget_s = SAMPLE_BUDGET_S / cpu_share
         self.first_guess: Guess | None = None
+        # A comparison has no new inputs, so its many samples must cover a range of sizes.
+        self.spans_ranges = self.model.many_samples and has_ranges(self.model, source.specs)
 
     def choose(self) -> list[Sample]:
         if self.source.given:
             return self.from_files()
-        return [sample for specs in self.source.variants for sample in self.generated(specs)]
+        ends = [sample for specs in self.source.variants for sample in self.generated(specs)]
+        if not self.spans_ranges:
+            return ends
+        size = max(size_of(sample.inputs) + size_of(sample.outputs) for sample in ends)
+        return ends + list(map(self.accepted, self.within_ranges(self.count(size, many=True))))
+
+    def within_ranges(self, count: int) -> Iterator[Origin]:
+        assert self.first_guess
+        rng = generator(*self.source.key, 0, 3)
+        for draw in range(MANY_SAMPLES, MANY_SAMPLES + count):  # the ends have the first draws
+            specs = variant_of_sizes(self.model, self.source.specs, *draw_sizes(self.model, rng))
+            yield Origin(self.recipe(specs, self.first_guess, None), draw)
 
     def generated(self, specs: Specs) -> list[Sample]:
         guess, samples = self.search(specs, None)
         self.first_guess = self.first_guess or guess
         recipe = samples[0].origin.recipe
         size = size_of(samples[0].inputs) + size_of(samples[0].outputs)
-        wanted = SAMPLES if size < MB else FEWER_SAMPLES
-        if self.model.workers > 1:  # so that each worker can have samples of its own
-            wanted = max(wanted, min(FEWER_SAMPLES * self.model.workers, 64 * MB // (size + 1)))
-        if self.model.many_samples:
-            wanted = max(wanted, min(MANY_SAMPLES, MANY_SAMPLES_BYTES // (size + 1)))
-        affordable = max(2, int(self.budget_s / (self.slowest_s + 1e-9)))
-        if wanted > affordable:
-            wanted = affordable if self.model.many_samples else min(affordable, FEWER_SAMPLES)
-        count = self.model.samples or (
-            self.episodes_wanted() if self.source.info.wiring else wanted
-        )
+        count = self.count(size, many=self.model.many_samples and not self.spans_ranges)
         if not any(map(varies, recipe)):
             count = 1
         require_memory(size * count * COPIES, f"{count} samples and their outputs", SMALLER)
-        try:
-            draws = range(len(samples), count)
-            samples += [self.one_more(Origin(recipe, draw), samples[0]) for draw in draws]
-        except Rejected as error:
-            raise self.no_valid_input(recipe, error) from None
+        samples += [self.accepted(Origin(recipe, draw)) for draw in range(len(samples), count)]
         return samples[:count]
 
-    def episodes_wanted(self) -> int:
-        """Each is many calls, which a large model needs seconds for."""
-        count = 2 if self.source.info.size > LARGE_MODEL else FEWER_SAMPLES
-        return count * count if self.model.many_samples else count
+    def count(self, size: int, many: bool) -> int:
+        """How many samples to take, where one has this size with its outputs."""
+        if self.model.samples:
+            return self.model.samples
+        if self.source.info.wiring:  # each is many calls, which a large model needs seconds for
+            count = 2 if self.source.info.size > LARGE_MODEL else FEWER_SAMPLES
+            return count * count if many else count
+        wanted = SAMPLES if size < MB else FEWER_SAMPLES
+        if self.model.workers > 1:  # so that each worker can have samples of its own
+            wanted = max(wanted, min(FEWER_SAMPLES * self.model.workers, 64 * MB // (size + 1)))
+        affordable = max(2, int(self.budget_s / (self.slowest_s + 1e-9)))
+        if many:
+            return min(affordable, max(wanted, min(MANY_SAMPLES, MANY_SAMPLES_BYTES // (size + 1))))
+        return wanted if wanted <= affordable else min(affordable, FEWER_SAMPLES)
 
     def from_files(self) -> list[Sample]:
         guess, samples = self.search(self.source.specs_around(0), 0)
@@ -103,7 +112,7 @@ class Chooser:
         for index in range(1, count):
             recipe = self.recipe(self.source.specs_around(index), guess, index)
             try:
-                samples.append(self.one_more(Origin(recipe, index, index), first))
+                samples.append(self.next_file(Origin(recipe, index, index), first))
             except Rejected as error:
                 raise self.no_valid_input(recipe, error, index) from None
         if self.model.twin and not any(any(self.changed(first, s)) for s in samples[1:]):
@@ -195,8 +204,14 @@ class Chooser:
             self.attempt(Origin(edge, 0, file_sample))
         return samples
 
-    def one_more(self, origin: Origin, first: Sample) -> Sample:
-        """A comparison's many samples are only saved here. The run that follows tries them."""
+    def accepted(self, origin: Origin) -> Sample:
+        try:
+            return self.attempt(origin)
+        except Rejected as error:
+            raise self.no_valid_input(origin.recipe, error) from None
+
+    def next_file(self, origin: Origin, first: Sample) -> Sample:
+        """A comparison's many files are only saved here. The run that follows tries them."""
         if self.model.many_samples and not self.model.references:
             return Sample(origin, self.source.build(origin), first.outputs)
         return self.attempt(origin)

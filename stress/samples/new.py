@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from stress.graph.hints import Hints
 from stress.samples.draw import draw_value, generator
-from stress.samples.overrides import unused_names, variant
+from stress.samples.overrides import draw_sizes, has_ranges, variant_of_sizes
 from stress.samples.recipes import Guess, RecipeBuilder
 from stress.samples.source import SampleSource
 from stress.schema.facts import BATCH_PLACES, FIRST_NEW, Fill, Origin, Recipe, TensorSpec, varies
@@ -54,7 +54,7 @@ def make_blueprint(
         if not origin.twin and any(map(varies, origin.recipe))
     }
     blueprint = Blueprint(tuple(reversed(templates.values())))
-    if model.dim_ranges.keys() - unused_names(model, specs).keys():
+    if has_ranges(model, specs):
         blueprint = replace(blueprint, model=model, hints=hints, guess=guess)
     return msgspec.msgpack.encode(blueprint) if templates or blueprint.model else b""
 
@@ -121,10 +121,7 @@ class NewInputs:
     def draw_alone(self, batch: int, place: int) -> Values:
         rng = generator(*self.key, batch, place, 1)
         if model := self.blueprint.model:
-            ranges = model.dim_ranges.values()
-            sizes = tuple(int(rng.integers(low, high, endpoint=True)) for low, high in ranges)
-            turn = int(rng.integers(max(map(len, (*model.dims.values(), *model.shapes.values())))))
-            recipe, given = self.recipe_for(sizes, turn), {}
+            recipe, given = self.recipe_for(*draw_sizes(model, rng)), {}
         else:
             template = self.templates[rng.integers(len(self.templates))]
             recipe, given = template.recipe, self.anchor(template.anchor)
@@ -136,8 +133,7 @@ class NewInputs:
     def make_recipe(self, sizes: tuple[int, ...], turn: int) -> Recipe:
         model, hints, guess = self.blueprint.model, self.blueprint.hints, self.blueprint.guess
         assert model and guess
-        drawn = {name: (size,) for name, size in zip(model.dim_ranges, sizes, strict=True)}
-        specs = variant(replace(model, dims=model.dims | drawn), self.specs, turn)
+        specs = variant_of_sizes(model, self.specs, sizes, turn)
         return self.widened(RecipeBuilder(model, specs, hints, guess).recipe(set()))
 
     @property

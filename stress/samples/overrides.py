@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+import numpy as np
 from msgspec.structs import replace
 
 from stress.schema.errors import InputError, suggest
@@ -43,6 +44,22 @@ def variants(model: ModelPlan, specs: Specs) -> list[Specs]:
         len(sizes) for n, sizes in (*model.shapes.items(), *model.dims.items()) if n not in absent
     ]
     return [variant(model, specs, turn) for turn in range(max(lists, default=1))]
+
+
+def draw_sizes(model: ModelPlan, rng: np.random.Generator) -> tuple[tuple[int, ...], int]:
+    """A size in each --dim range, and a turn among the shapes that are listed."""
+    ranges = model.dim_ranges.values()
+    sizes = tuple(int(rng.integers(low, high, endpoint=True)) for low, high in ranges)
+    return sizes, int(rng.integers(max(map(len, (*model.dims.values(), *model.shapes.values())))))
+
+
+def variant_of_sizes(model: ModelPlan, specs: Specs, sizes: tuple[int, ...], turn: int) -> Specs:
+    drawn = {name: (size,) for name, size in zip(model.dim_ranges, sizes, strict=True)}
+    return variant(replace(model, dims=model.dims | drawn), specs, turn)
+
+
+def has_ranges(model: ModelPlan, specs: Specs) -> bool:
+    return bool(model.dim_ranges.keys() - unused_names(model, specs).keys())
 
 
 def variant(model: ModelPlan, specs: Specs, turn: int) -> Specs:

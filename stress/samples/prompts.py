@@ -45,11 +45,13 @@ class PromptChooser(Chooser):
                 yield replace(origin, draw=1, twin=1)
         for specs in () if source.given else source.variants:
             recipe = self.recipe(specs, guess, None)
-            count = self.model.samples or self.episodes_wanted()
+            count = self.count(0, many=self.model.many_samples and not self.spans_ranges)
             yield Origin(self.readable(recipe), 0)
             yield from (
                 Origin(recipe, draw) for draw in range(1, count) if any(map(varies, recipe))
             )
+        if self.spans_ranges:
+            yield from self.within_ranges(self.count(0, many=True))
 
     def readable(self, recipe: Recipe) -> Recipe:
         """With real text in the place of random tokens, so that a person can judge the answer."""

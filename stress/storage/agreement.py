@@ -14,7 +14,7 @@ from stress.storage.baselines import read_saved
 from stress.tensors.agreement import AgreementMeter
 from stress.tensors.differences import leaves
 from stress.tensors.quantize import dequantize
-from stress.tensors.types import Array, Values
+from stress.tensors.types import Array, Value, Values
 
 
 def measure_agreement(
@@ -38,7 +38,7 @@ def measure_agreement(
             if tokens and sides[0].ndim == 3 and sides[0].shape == sides[1].shape:
                 sides = while_the_tokens_agree(*sides, tokens)
                 parted[one.name] += bool(other_tokens(*sides).any())
-            meter.add(*sides)
+            meter.add(*sides, same_form=have_same_form(a[one.name], b[other.name]))
     lacking = [spec.name for spec in ours if spec.name not in matched]
     return [replace(m.result(), parted=parted[n]) for n, (_, _, m) in matched.items()], lacking
 
@@ -67,6 +67,17 @@ def real_values(outputs: Values, spec: TensorSpec) -> Array:
         return np.stack(arrays) if is_table else np.concatenate([np.zeros(0), *arrays])
     scaling = spec.scaling or spec.own_scaling
     return dequantize(value, scaling) if scaling and value.dtype.kind in "iu" else value
+
+
+def have_same_form(first: Value, second: Value) -> bool:
+    """What `real_values` drops. A plain tensor may stand for a sequence of maps, as a table."""
+    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
+        return True
+    one, other = (
+        [array.tolist() if "(keys)" in label else array.shape for label, array in leaves("", value)]
+        for value in (first, second)
+    )
+    return one == other
 
 
 def other_tokens(first: Array, second: Array) -> Array:

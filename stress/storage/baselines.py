@@ -8,7 +8,7 @@ import numpy as np
 
 from stress.schema.facts import Difference
 from stress.schema.plan import Tolerance
-from stress.tensors.differences import differences
+from stress.tensors.differences import accepts_zeros, differences, is_close
 from stress.tensors.files import reading
 from stress.tensors.formats import read_npz, write_npz
 from stress.tensors.types import Array, Value, Values
@@ -28,6 +28,16 @@ def saved_differences(
             return [Difference(", ".join(expected.keys() ^ actual.keys()), "is random in only one")]
         found += differences(expected, actual, tolerance)
     return found
+
+
+def unproven_outputs(one: Path, other: Path, count: int, tolerance: Tolerance | None) -> list[str]:
+    """Of baselines that agree: those that are far apart, under a tolerance that accepts zeros."""
+    far, telling = set[str](), set[str]()
+    for index in range(count) if tolerance else ():
+        expected, actual = (read_saved(folder / f"{index:04}.npz") for folder in (one, other))
+        far |= {name for name, value in expected.items() if not is_close(value, actual[name])}
+        telling |= {n for n, v in expected.items() if tolerance and not accepts_zeros(v, tolerance)}
+    return sorted(far - telling)
 
 
 def read_saved(file: Path) -> Values:

@@ -26,11 +26,11 @@ class AgreementMeter:
         self.top5: int | None = None
         self.answers: set[object] = set()  # the first model's, up to two
 
-    def add(self, first: Array, second: Array) -> None:
+    def add(self, first: Array, second: Array, same_form: bool = True) -> None:
         self.samples += 1
         are_whole = first.itemsize > 2 or bool(re.search(LABELS, self.output.lower()))
         are_labels = first.dtype.kind in "OUb" or (first.dtype.kind in "iu" and are_whole)
-        if first.shape != second.shape:
+        if first.shape != second.shape or not same_form:
             self.other_shapes += 1
             self.largest_error = LARGEST
             self.cosines += [] if are_labels else [0.0]

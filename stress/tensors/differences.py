@@ -173,6 +173,16 @@ def largest_magnitude(value: Value) -> float:
     return most
 
 
+def accepts_zeros(expected: Value, tolerance: Tolerance) -> bool:
+    size = largest_magnitude(expected)
+    return size <= tolerance.atol + tolerance.rtol * size
+
+
+def is_close(expected: Value, actual: Value) -> bool:
+    """By the size of its own values, whatever the user's tolerance."""
+    return not difference("", expected, actual, Tolerance(atol=largest_magnitude(expected) / 100))
+
+
 def gaps(expected: Array, actual: Array) -> tuple[Array, Array]:
     """|actual - expected| and |expected|. The gap is infinite where no tolerance may close it."""
     dtype = dtype_name(expected.dtype)

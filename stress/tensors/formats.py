@@ -5,16 +5,16 @@ A reader returns what a file holds by tensor name. A tensor with no name comes u
 
 import json
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from stress.schema.errors import InputError
 from stress.schema.facts import TensorSpec
 from stress.schema.units import MB, show_bytes
-from stress.tensors.types import Values, require_memory, widened
+from stress.tensors.types import Value, Values, require_memory, widened
 
 UNNAMED = ""
 MAX_JSON_BYTES = 256 * MB
@@ -82,9 +82,28 @@ def write_npz(path: Path, values: Values) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(path, "w") as archive:
         for name, value in values.items():
-            if isinstance(value, np.ndarray):
-                array = value.astype(str) if value.dtype.hasobject else widened(value)
-            else:
-                array = np.array(json.dumps(value, default=lambda item: widened(item).tolist()))
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                if isinstance(value, np.ndarray):
+                    array = value.astype(str) if value.dtype.hasobject else widened(value)
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+                else:
+                    write_as_text(member, value)
+
+
+def write_as_text(member: IO[bytes], value: Value) -> None:
+    """An array of one string of JSON. Made whole, it would take 40 times the value's memory."""
+    pieces = list(json_pieces(value))
+    header = {"descr": f"<U{sum(map(len, pieces))}", "fortran_order": False, "shape": ()}
+    np.lib.format.write_array_header_1_0(member, header)
+    member.writelines(piece.encode("utf-32-le") for piece in pieces)
+
+
+def json_pieces(value: Any) -> Iterator[str]:
+    if isinstance(value, list) or getattr(value, "ndim", 0) > 1:
+        yield "["
+        for number, item in enumerate(value):
+            yield ", " * bool(number)
+            yield from json_pieces(item)
+        yield "]"
+    else:
+        yield json.dumps(value, default=lambda item: widened(item).tolist())

@@ -39,7 +39,7 @@ def with_agreement(
     findings = [*report.findings, *(finding for _, finding in outcomes if finding)]
     doubts = [*blind_spots(agreement, {each.metric for each in required}, are_generated)]
     if unmatched := [*lacking, *(a.output for a in agreement if a.other_shapes == a.samples)]:
-        reason = f"it has no output of the name and shape of {', '.join(unmatched[:8])}"
+        reason = f"it has no output with the name, shape and keys of {', '.join(unmatched[:8])}"
         doubts = [(reason, "Export both with the same outputs.")]
     findings += (not_judged(second.name, *doubt) for doubt in doubts)
     heading = Heading(report.plan, report.environment, report.folder, report.started)
@@ -49,6 +49,9 @@ def with_agreement(
     summary = ", ".join(f"{m} {show_share(m, found[0])}" for m, found in shown if found)
     summary += " at the worst output" * (len(agreement) > 1)
     summary += "" if required else ", of which nothing was required"
+    wiring, compared = first.info and first.info.wiring, {each.output for each in agreement}
+    if wiring and not wiring.decodes and (state := [n for n in wiring.pairs if n not in compared]):
+        summary += f"; the state {', '.join(state[:8])} was compared only through the other outputs"
     return replace(
         report,
         verdict=again.verdict,

@@ -62,6 +62,12 @@ def obstacles(a: Report, b: Report) -> Iterator[str]:
             yield f"{old.label} is another file{why if sampled else ''}"
         elif old.samples and new.samples and old.samples.sha256 != new.samples.sha256:
             yield f"{old.label} had other inputs (give both the same seed, samples and sizes)"
+        elif episode_length(old) != episode_length(new):
+            yield f"{old.label} had other episodes (give both the same --steps or --new-tokens)"
+
+
+def episode_length(model: ModelReport) -> int:
+    return model.info.wiring.steps if model.info and model.info.wiring else 1
 
 
 def pairs(a: Report, b: Report) -> list[tuple[ModelReport, ModelReport]]:
@@ -159,9 +165,13 @@ def outputs(
     old: ModelReport,
     new: ModelReport,
     by_value: Callable[[], list[Difference] | None],
+    unproven: Callable[[], list[str]],
     has_tolerance: bool,
 ) -> Iterator[Change]:
-    """`by_value` compares the saved baselines, and gives None if some are missing."""
+    """`by_value` compares the saved baselines, and gives None if some are missing.
+
+    `unproven` names those that passed only by a tolerance that would accept zeros.
+    """
     if not (old.session and new.session and old.samples and new.samples):
         return
     digests = old.session.baseline_sha256, new.session.baseline_sha256
@@ -181,6 +191,11 @@ def outputs(
         yield row._replace(judgement="CHANGED in their bits", outcome="changed")
     elif found is None:
         yield row._replace(remedy="Keep each run's whole baselines folder beside its report")
+    elif names := ", ".join(unproven()[:8]):
+        yield row._replace(
+            judgement=f"{names} changed, within a tolerance that would accept zeros too",
+            remedy="Lower --atol and --rtol to well under the size of the outputs",
+        )
     else:
         yield row._replace(judgement="within the tolerance", outcome="fine")
 

@@ -9,10 +9,11 @@ from stress.schema.facts import Difference, FailureKind, is_rounding_of_a_build
 from stress.schema.plan import Tolerance
 from stress.tensors.differences import (
     Band,
+    accepts_zeros,
     describe,
     difference,
     differences,
-    largest_magnitude,
+    is_close,
     leaves,
     nonfinite,
 )
@@ -115,6 +116,12 @@ class Checker:
                 self.question("reference", name, expected, real[name], tolerance)
         return [Fault("reference", found, wanted)] if found else []
 
+    def question_all(self, expected: Values, actual: Values) -> None:
+        """For outputs that agree with those of another session."""
+        if self.tolerance:
+            for name, value in self.checked_part(expected).items():
+                self.question("baseline", name, value, actual[name], self.tolerance)
+
     def question(
         self, against: str, name: str, expected: Value, actual: Value, tolerance: Tolerance
     ) -> None:
@@ -122,18 +129,14 @@ class Checker:
         if (key := (against, name)) not in self.accepting_zeros:
             wanted = (getattr(step, against).get(name) for step in self.workload.steps)
             self.accepting_zeros[key] = all(accepts_zeros(value, tolerance) for value in wanted)
-        if self.accepting_zeros[key] and key not in self.doubted:
-            close = Tolerance(atol=largest_magnitude(expected) / 100)
-            if difference(name, expected, actual, close):
-                self.doubted.add(key)
-                flags = (
-                    "--atol and --rtol" if against == "baseline" else "--ref-atol and --ref-rtol"
-                )
-                self.doubt(
-                    f"output {name!r} is not close to its {against}, and passed only by a "
-                    "tolerance that would accept zeros too",
-                    f"Lower {flags} to well under the size of its values.",
-                )
+        if self.accepting_zeros[key] and key not in self.doubted and not is_close(expected, actual):
+            self.doubted.add(key)
+            flags = "--atol and --rtol" if against == "baseline" else "--ref-atol and --ref-rtol"
+            self.doubt(
+                f"output {name!r} is not close to its {against}, and passed only by a "
+                "tolerance that would accept zeros too",
+                f"Lower {flags} to well under the size of its values.",
+            )
 
     def held_sample(self, step: Step, actual: Values, previous: Step | None = None) -> int | None:
         """The sample whose baseline these wrong values come from, if there is one."""
@@ -163,8 +166,3 @@ def other_form(name: str, expected: Value, actual: Value) -> Difference | None:
         if (wanted.dtype, wanted.ndim) != (got.dtype, got.ndim):
             return Difference(label, f"expected {describe(wanted)}, got {describe(got)}")
     return None
-
-
-def accepts_zeros(expected: Value, tolerance: Tolerance) -> bool:
-    size = largest_magnitude(expected)
-    return size <= tolerance.atol + tolerance.rtol * size

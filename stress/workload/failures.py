@@ -44,13 +44,6 @@ class CallId(NamedTuple):
     doubt: str = ""  # how the step that went wrong may lie elsewhere than at this one
 
 
-class Answer(NamedTuple):
-    """Without an error, the outputs are the baseline of the call's step."""
-
-    call: CallId
-    error: str = ""
-
-
 class FailureLog:
     """Shared by a model's workers, which come here only when something has gone wrong."""
 
@@ -67,8 +60,6 @@ class FailureLog:
         self.mismatched_outputs: set[str] = set()  # in the first mismatch
         self.first_cpu: int | None = None
         self.kept_mismatches: list[tuple[Failure, Step, Values]] = []
-        # For the recheck. Of each kind of invalid input, the first and the last stay.
-        self.invalid_answers: dict[object, Answer] = {}
         self.evidence = Evidence()
 
     def wrong(self, call: CallId, faults: list[Fault], actual: Values) -> bool:
@@ -124,8 +115,6 @@ class FailureLog:
 
     def invalid(self, call: CallId, kind: FailureKind, text: str) -> None:
         with self.lock:
-            answer = Answer(call, text if kind == "error" else "")
-            self.invalid_answers[kind, (kind, False) in self.invalid_answers] = answer
             if self.has_room(f"invalid {kind}"):
                 bundle = self.save("invalid", {"inputs": call.step.inputs})
                 failure = failure_at(call, kind, None, bundle)

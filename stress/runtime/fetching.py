@@ -14,7 +14,7 @@ from stress.schema.units import command_line
 # pyproject.toml has the same bounds.
 TOKENIZERS = "tokenizers>=0.20"
 ENGINE_NEEDS = (
-    "ml_dtypes>=0.5.1,<0.6",
+    "ml_dtypes>=0.5.1",
     "msgspec>=0.20",
     "nvidia-ml-py>=12.535.77",
     "onnx>=1.19.1",
@@ -24,7 +24,8 @@ ENGINE_NEEDS = (
     "soundfile>=0.12.1",
     TOKENIZERS,
 )
-OTHER_PYTHONS = ("3.13", "3.12", "3.11", "3.10")  # for a runtime that has no wheel for ours
+# For a runtime that has no wheel for our Python.
+OTHER_PYTHONS = ("3.14", "3.13", "3.12", "3.11", "3.10")
 NO_SOLUTION = "No solution found"
 BUILT_FOR_NUMPY_1 = r"(?m)^onnxruntime\S*?(==| @ .*-)1\.1[0-8]\."  # though not all say so
 

@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from stress.graph.hints import Hints
-from stress.samples.draw import ALTERATIONS, generator
+from stress.samples.draw import ALTERATIONS
 from stress.samples.overrides import Specs, draw_sizes, has_ranges, variant_of_sizes
 from stress.samples.recipes import FLOAT_RANGES, INTEGER_GUESSES, Guess, RecipeBuilder
 from stress.samples.shapes import READINGS, REALISTIC, TINY, Sizing
@@ -71,7 +72,7 @@ class Chooser:
 
     def within_ranges(self, count: int) -> Iterator[Origin]:
         assert self.first_guess
-        rng = generator(*self.source.key, 0, 3)
+        rng = np.random.default_rng([*self.source.key, 3])
         for draw in range(MANY_SAMPLES, MANY_SAMPLES + count):  # the ends have the first draws
             specs = variant_of_sizes(self.model, self.source.specs, *draw_sizes(self.model, rng))
             yield Origin(self.recipe(specs, self.first_guess, None), draw)

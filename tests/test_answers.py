@@ -96,6 +96,13 @@ def test_compare_gates_on_agreement_and_names_the_layer(cli, tmp_path):
     cli("compare", first, second, "--max-slowdown", 5).refused("--max-slowdown", "--require")
 
 
+def test_inputs_with_few_classes_do_not_count_against_top_5():
+    meter = AgreementMeter("logits")
+    for classes in (3, 9):
+        meter.add(weights(classes), weights(classes))
+    assert meter.result().top5 == 1
+
+
 def test_another_shape_on_one_input_is_the_largest_error():
     meter = AgreementMeter("boxes")
     meter.add(weights(3, 4), weights(3, 4))
@@ -136,6 +143,30 @@ def test_no_gate_is_met_by_being_blind(tmp_path, output, first, second, required
     ]
     options = {"require": required, "range": {"x": [1, 9]}, "out": tmp_path / "run"}
     assert modelstress.compare(*models, **options, **QUICK).verdict == verdict
+
+
+@pytest.mark.parametrize(("low", "high", "verdict"), [(300, 500, "fail"), (600, 700, "pass")])
+def test_a_comparison_covers_the_midst_of_a_range(tmp_path, low, high, verdict):
+    text = """(float[1,n] x) => (float[1,n] y) { n = Size(x) a = Greater(n, low) b = Less(n, high)
+        c = And(a, b) minus = Neg(x) y = Where(c, minus, x) }"""
+    models = [
+        write_model(tmp_path / f"{name}.onnx", text, low=np.array(a), high=np.array(b))
+        for name, a, b in (("a", 0, 0), ("b", low, high))
+    ]
+    options = {"dim": "n=1..512", "require": ["error<0.001", "top5>=100%"], "out": tmp_path / "run"}
+    assert modelstress.compare(*models, **options, **QUICK).verdict == verdict
+
+
+@pytest.mark.parametrize(("labels", "verdict"), [("1,2,3", "error"), ("0,1,2", "pass")])
+def test_maps_agree_only_under_the_same_keys(tmp_path, labels, verdict):
+    text = """(float[1,3] x) => (seq(map(int64,float)) scores)
+        {{ scores = ai.onnx.ml.ZipMap<classlabels_int64s=[{}]>(x) }}"""
+    models = [
+        write_model(tmp_path / f"{name}.onnx", text.format(keys))
+        for name, keys in (("a", "0,1,2"), ("b", labels))
+    ]
+    report = modelstress.compare(*models, require="error<0.001", out=tmp_path / "run", **QUICK)
+    assert (report.verdict, "keys" in report.reason) == (verdict, verdict == "error")
 
 
 def test_a_long_prompt_does_not_hide_what_a_decoder_writes():

@@ -112,6 +112,7 @@ def test_a_host_that_differs_from_the_majority_is_named(cli, dask, fault):
     many = ["--atol", 1e-5, "--samples", 40]
     assert all(m["distinct_inputs"] > 40 for m in cli(*run, *many).passed().report["models"])
     cli(*fault("host", size=22), *run[3:], *many).failed("mismatch", "host")
+    cli(*fault("host", size=22), *run[3:], "--atol", 10).not_judged("accept zeros")
 
 
 def test_bundles_come_back_and_replay(cli, dask, fault):

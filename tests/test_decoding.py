@@ -231,7 +231,8 @@ def test_a_damaged_cache_is_not_taken_for_the_noise_of_quantization(tmp_path, fa
     from onnxruntime.quantization import quantize_dynamic
 
     path = sample_decoder(tmp_path) / "model.onnx"
-    quantize_dynamic(path, path, op_types_to_quantize=["MatMul"])
+    # With all eight bits, a CPU without VNNI saturates, which the audit would rightly report.
+    quantize_dynamic(path, path, op_types_to_quantize=["MatMul"], reduce_range=True)
     model = onnx.load(path)
     past = model.graph.input[-1].name
     for node in model.graph.node:

@@ -206,7 +206,7 @@ def test_a_plan_from_windows_works_from_anywhere_and_flags_override_it(cli, tmp_
         ('[[model]]\npath = "folder\\new.onnx"', "single quotes"),
         ('[[model]]\npath = "gone.onnx"', "no such file"),
         ("count = 3", "no models"),
-        pytest.param("shape" + ".a" * 3000 + " = 1", "dots", id="dots"),
+        pytest.param("shape" + ".a" * 900 + " = 1", "dots", id="dots"),
     ],
 )
 def test_a_wrong_plan_names_its_cause(cli, tmp_path, text, cause):

@@ -78,6 +78,24 @@ def test_an_input_that_the_cpu_rejects_too_is_saved_and_only_warned_of(cli, faul
     assert saved(result, "invalid")[0]["x"][0, 0] > 0.7
 
 
+def test_judging_an_invalid_input_adds_nothing_to_the_models_memory(cli, tmp_path):
+    """The weights take 64 MB, and only new inputs reach 251."""
+    text = """(uint8[1,64] x) => (float[1,262144] y, float[1,64] root) {
+        f = Cast<to=1>(x) y = MatMul(f, w) d = Sub(top, f) root = Sqrt(d) }"""
+    numbers = {"top": np.float32(250), "w": np.ones((64, 1 << 18), np.float32)}
+    model = [write_model(tmp_path / "m.onnx", text, **numbers), "-c", 60, "--no-audit"]
+    default, without = (cli(*model, *flags).passed().model for flags in ([], ["--no-new-inputs"]))
+    assert default["invalid_inputs"]
+    assert default["running_memory_bytes"] - without["running_memory_bytes"] < 48 << 20
+
+
+def test_a_failure_without_value_checks_replays(cli, fault):
+    model = fault("overrun", at=40, size=8)
+    result = cli(*model, "-c", 100, "-p", 0)
+    bundle = result.folder / result.failed("mismatch")["failure"]["bundle"]
+    cli("replay", bundle, *model[1:]).failed("mismatch")
+
+
 def test_a_crash_on_a_new_input_fails_and_its_input_is_built_again(cli, fault):
     crashing = fault("rare_crash", size=850)
     result = cli(*crashing, "-c", 100_000)

@@ -1,5 +1,6 @@
 """Comparison, quantization, histograms and parsers, against slow and plain definitions."""
 
+import json
 import math
 from array import array
 from fractions import Fraction
@@ -22,10 +23,12 @@ from stress.schema.facts import TensorSpec
 from stress.schema.histogram import merged
 from stress.schema.plan import Scaling, Tolerance
 from stress.tensors.conform import converted
-from stress.tensors.differences import Band, difference
+from stress.tensors.differences import Band, difference, same_bits
+from stress.tensors.formats import write_npz
+from stress.tensors.packing import packed, unpacked
 from stress.tensors.poison import poison_for
 from stress.tensors.quantize import dequantize, quantize
-from stress.tensors.types import ELEMENT_TYPES, from_raw, raw_size, to_raw, widened
+from stress.tensors.types import ELEMENT_TYPES, from_raw, numpy_dtype, raw_size, to_raw, widened
 from stress.verdict.causes import round_up
 
 NUMERIC = [name for name in ELEMENT_TYPES if name not in ("string", "bool")]
@@ -254,3 +257,23 @@ def test_a_model_read_without_its_weights_still_has_them(tmp_path_factory, sizes
     assert all(np.array_equal(scope.constant(name), value) for name, value in tensors.items())
     del model.graph.initializer[:], whole.graph.initializer[:]
     assert model == whole
+
+
+SHAPES = st.lists(st.integers(0, 3), max_size=3).map(tuple)
+TENSORS = st.one_of(
+    arrays(st.sampled_from(["float32", "float16", "int64", "bool"]), SHAPES),
+    arrays("uint16", SHAPES).map(lambda bits: bits.view(numpy_dtype("bfloat16"))),
+    arrays(object, SHAPES, elements=st.text()),
+)
+MAPS = st.dictionaries(st.integers(0, 9) | st.text(), st.floats())
+
+
+@given(st.none() | TENSORS | MAPS | st.lists(TENSORS | MAPS, max_size=3))
+def test_a_value_crosses_to_another_process_bit_for_bit(value):
+    assert same_bits(value, unpacked(packed({"x": value}))["x"])
+
+
+@given(st.lists(arrays("float32", SHAPES), max_size=3))
+def test_a_sequence_is_saved_as_one_string_of_json(tmp_path_factory, tensors):
+    write_npz(file := tmp_path_factory.getbasetemp() / "sequence.npz", {"y": tensors})
+    assert np.load(file)["y"].item() == json.dumps([tensor.tolist() for tensor in tensors])

@@ -139,6 +139,20 @@ def test_a_bundle_cannot_make_the_runtime_write_a_file(cli, fault, tmp_path):
     assert "planted" not in json.dumps(replayed.report)
 
 
+def test_compare_judges_nothing_by_a_tolerance_for_zeros_or_across_episodes(
+    cli, fault, monkeypatch
+):
+    def last_line(*args):
+        return cli("compare", *args, "--max-slowdown", 1e9, out=False).out.splitlines()[-1]
+
+    model = [*fault("host", size=22), "-c", 20, "--no-audit"]
+    before = cli(*model).folder
+    monkeypatch.setenv("FAULTY_HOST", "1")
+    assert last_line(before, cli(*model).folder, "--atol", 10).startswith("NOT JUDGED: model out")
+    decoder = [ROOT / "sample_models/decoder", "-c", 1, "--no-audit", "--new-tokens"]
+    assert "other episodes" in last_line(*(cli(*decoder, count).folder for count in (4, 5)))
+
+
 def test_compare_gates_on_outputs_findings_and_comparability(cli, fault, monkeypatch):
     def compare(*args):
         return cli("compare", *args, "--max-slowdown", 1e9, out=False)
@@ -156,6 +170,9 @@ def test_compare_gates_on_outputs_findings_and_comparability(cli, fault, monkeyp
     assert (exactly.code, compare(before, changed, "--atol", 1e-5).code) == (1, 0)
     assert ("worst element" in exactly.out, exactly.out.splitlines()[-1][:7]) == (True, "CHANGED")
     assert compare(before, cli(*model, "--atol", 1e-5).folder).code == 1
+    for weaker in (["--allow", "mismatch"], ["--no-new-inputs"], ["--atol", 1e-5]):
+        result = compare(changed, cli(*model, *weaker).folder)
+        assert (result.code, f"the same {weaker[0]}" in result.out) == (2, True)
     unchecked = cli(*model, "-p", 0).folder
     assert compare(unchecked, unchecked).out.splitlines()[-1].startswith("NOT JUDGED")
     compare(before, before / "junit.xml").refused("not a modelstress report")

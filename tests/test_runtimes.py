@@ -13,6 +13,8 @@ from builders import doubler, write_model
 from conftest import SAMPLES
 from uv import find_uv_bin
 
+from stress.runtime.environments import interpreter_for
+
 OLDEST = "onnxruntime==1.17.3"
 pytestmark = [
     pytest.mark.usefixtures("cache"),
@@ -64,7 +66,8 @@ def test_one_run_holds_two_runtimes_and_a_crash_in_one_spares_the_other(cli, fau
 @pytest.mark.oldest
 def test_a_users_environment_is_used_as_it_is_and_never_changed(cli, tmp_path, monkeypatch):
     theirs, uv = tmp_path / "board env", find_uv_bin()
-    subprocess.run([uv, "venv", "-q", "-p", sys.executable, theirs], check=True)
+    old_python, *_ = interpreter_for(OLDEST, print).command
+    subprocess.run([uv, "venv", "-q", "-p", old_python, theirs], check=True)
     cli(doubler(tmp_path), "--runtime", theirs).refused("has no onnxruntime")
     packages = ["--no-deps", "onnxruntime==1.20.1", "numpy", "protobuf==3.20.3"]
     subprocess.run([uv, "pip", "install", "-q", "-p", theirs, *packages], check=True)

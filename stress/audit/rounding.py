@@ -83,7 +83,7 @@ def allowance(expected: Array, precision: Precision, steps: int = 0) -> Array:
         usual = size < HUGE
         typical = size.sum(where=usual, dtype=np.float64) / max(1, np.count_nonzero(usual))
         allowed = precision.relative * (size + size.dtype.type(typical)) + FLOOR
-    return np.where(np.isfinite(size), allowed, np.inf)
+    return np.asarray(np.where(np.isfinite(size), allowed, np.inf))
 
 
 def gap_between(expected: Array, actual: Array) -> Array:

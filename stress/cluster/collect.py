@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stress.schema.facts import is_rounding_of_a_build
 from stress.schema.plan import Plan, safe_file_name
 from stress.schema.report import Bundle, ModelReport, Report
-from stress.storage.baselines import saved_differences
+from stress.storage.baselines import saved_differences, unproven_outputs
 from stress.storage.bundles import write_bundle
 from stress.storage.folder import RunFolder
 
@@ -25,6 +25,7 @@ class Collector:
         self.baselines: dict[tuple[str, str], Path] = {}  # one copy for each model and digest
         self.final = False
         self.unsettled: set[str] = set()  # models whose hosts could not be compared
+        self.unproven: set[str] = set()  # those that agree only by a tolerance that accepts zeros
 
     def collect(
         self, host: str, report: Report, archive: bytes, described: tuple[ModelReport, ...]
@@ -83,7 +84,10 @@ class Collector:
         folders = [self.baselines.get((one.name, digest)) for digest in digests]
         found = None
         if folders[0] and folders[1]:
-            found = saved_differences(folders[0], folders[1], one.samples.count, tolerance)
+            saved = folders[0], folders[1], one.samples.count, tolerance
+            found = saved_differences(*saved)
+            if found == [] and unproven_outputs(*saved):
+                self.unproven.add(one.name)
         if found and not (model.on_device and is_rounding_of_a_build(found)):
             return f"output {found[0].output!r} {found[0].summary}"
         if found is not None and may_differ:

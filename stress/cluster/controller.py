@@ -20,7 +20,7 @@ from stress.cluster.collect import Collector
 from stress.cluster.connect import Cluster
 from stress.cluster.payload import choosing_plan, pack_payload
 from stress.cluster.state import ClusterState
-from stress.schema.incidents import SharedMachine, UncomparedHosts
+from stress.schema.incidents import SharedMachine, UncomparedHosts, UnprovenHosts
 from stress.schema.plan import Plan
 from stress.schema.report import Report, Snapshot
 from stress.schema.units import MB
@@ -92,9 +92,13 @@ class Controller:
         self.state.end(next(iter(self.user_signals), None))
         self.collector.final = True
         self.publish()
-        if unsettled := self.collector.unsettled:
-            self.state.add_incident(UncomparedHosts(tuple(sorted(unsettled))))
-            self.publish()
+        for doubt, models in (
+            (UncomparedHosts, self.collector.unsettled),
+            (UnprovenHosts, self.collector.unproven),
+        ):
+            if models:
+                self.state.add_incident(doubt(tuple(sorted(models))))
+                self.publish()
         return self.latest.report
 
     def prepare(self) -> Plan | None:

@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -71,12 +71,19 @@ class Fetcher:
 
     def pick_python(self) -> tuple[str, str]:
         """The first version that the runtime has a wheel for, and the packages to install there."""
-        for version in dict.fromkeys((own_python(), *OTHER_PYTHONS)):
+        for version in self.pythons():
             with suppress(NoSuchRelease):
                 return version, self.resolve([self.runtime], "--python-version", version)
         raise InputError(
             "the package index has no such release for this machine. Check the name and version."
         )
+
+    def pythons(self) -> Iterator[str]:
+        """Ours, then those that are installed, and last those that uv would have to download."""
+        yield own_python()
+        listed = self.uv("python", "list", "--only-installed")
+        installed = re.findall(r"(?m)^cpython-(3\.\d+)", listed)
+        yield from sorted(OTHER_PYTHONS, key=lambda version: version not in installed)
 
     def install_engine_needs(self, python: str, numpy: str, folder: Path) -> None:
         """They must work with the environment's numpy, and not bring their own."""

@@ -78,6 +78,10 @@ class UncomparedHosts(Struct, frozen=True):
     models: tuple[str, ...]
 
 
+class UnprovenHosts(Struct, frozen=True):
+    models: tuple[str, ...]
+
+
 Incident = (
     Hang
     | LateReturn
@@ -90,6 +94,7 @@ Incident = (
     | HostLost
     | SharedMachine
     | UncomparedHosts
+    | UnprovenHosts
 )
 
 

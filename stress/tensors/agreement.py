@@ -23,7 +23,7 @@ class AgreementMeter:
         self.largest_error = 0.0
         self.squares = np.zeros(2)  # summed over all values, for each model
         self.samples = self.other_shapes = self.choices = self.top1 = 0
-        self.top5: int | None = None
+        self.top5, self.has_top5 = 0, False  # among five classes or fewer, it says nothing
         self.answers: set[object] = set()  # the first model's, up to two
 
     def add(self, first: Array, second: Array, same_form: bool = True) -> None:
@@ -68,10 +68,10 @@ class AgreementMeter:
         self.note_answer(best)
         self.choices += best.size
         self.top1 += int(np.count_nonzero(best[..., 0] == second.argmax(-1)))
-        if first.shape[-1] > 5:  # ties count against it, or a constant output would always agree
-            rivals = np.count_nonzero(~(second < np.take_along_axis(second, best, -1)), -1)
-            is_among = (rivals <= 5) | (best[..., 0] == second.argmax(-1))
-            self.top5 = (self.top5 or 0) + int(np.count_nonzero(is_among))
+        # Ties count against it, or a constant output would always agree.
+        rivals = np.count_nonzero(~(second < np.take_along_axis(second, best, -1)), -1)
+        self.top5 += int(np.count_nonzero((rivals <= 5) | (best[..., 0] == second.argmax(-1))))
+        self.has_top5 |= first.shape[-1] > 5
 
     def note_answer(self, classes: Array) -> None:
         if len(self.answers) < 2:
@@ -87,7 +87,7 @@ class AgreementMeter:
             float(np.mean(self.cosines)) if self.cosines else None,
             min(self.cosines, default=None),
             self.top1 / self.choices if self.choices else None,
-            None if self.top5 is None else self.top5 / self.choices,
+            self.top5 / self.choices if self.has_top5 else None,
             self.choices,
             p50,
             p99,

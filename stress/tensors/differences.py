@@ -201,7 +201,9 @@ def gaps(expected: Array, actual: Array) -> tuple[Array, Array]:
     return gap, np.where(np.isfinite(wanted), np.abs(wanted), 0.0)
 
 
-def element(expected: Array, actual: Array, place: int, shape: tuple[int, ...]) -> Element:
+def element(
+    expected: Array, actual: Array, place: int | np.int64, shape: tuple[int, ...]
+) -> Element:
     index = tuple(map(int, np.unravel_index(place, shape)))
     if expected.dtype.hasobject:
         return Element(index, repr(expected[place])[:200], repr(actual[place])[:200], "")

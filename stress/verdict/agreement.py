@@ -36,12 +36,12 @@ def with_agreement(
     """`lacking` names the first model's outputs that the second has no match for."""
     first, second = report.models
     outcomes = [judged(second.name, each, agreement, report.seconds) for each in required]
-    findings = [*report.findings, *(finding for _, finding in outcomes if finding)]
     doubts = [*blind_spots(agreement, {each.metric for each in required}, are_generated)]
     if unmatched := [*lacking, *(a.output for a in agreement if a.other_shapes == a.samples)]:
         reason = f"it has no output with the name, shape and keys of {', '.join(unmatched[:8])}"
         doubts = [(reason, "Export both with the same outputs.")]
-    findings += (not_judged(second.name, *doubt) for doubt in doubts)
+    findings = [*report.findings, *(not_judged(second.name, *doubt) for doubt in doubts)]
+    findings += (finding for _, finding in outcomes if finding)
     heading = Heading(report.plan, report.environment, report.folder, report.started)
     models = first, replace(second, distinct_inputs=0)  # they are the first one's
     again = make_report(heading, report.seconds, models, findings, Ending(over=True))

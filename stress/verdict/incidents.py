@@ -16,6 +16,7 @@ from stress.schema.incidents import (
     SharedMachine,
     Silence,
     UncomparedHosts,
+    UnprovenHosts,
 )
 from stress.schema.report import Finding
 from stress.verdict.failures import when
@@ -73,6 +74,12 @@ def untimed(incident: Incident) -> Finding:
         case UncomparedHosts(models):
             message = f"the hosts' baselines for {', '.join(models)} differ and did not come back"
             return not_judged(None, message, "Free some disk space on each host, and run again.")
+        case UnprovenHosts(models):
+            message = (
+                f"the hosts' baselines for {', '.join(models)} are far apart, and agree only by a "
+                "tolerance that would accept zeros too"
+            )
+            return not_judged(None, message, "Lower --atol and --rtol.")
 
 
 def crash(incident: Crash) -> Finding:

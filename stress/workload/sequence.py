@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
-from typing import Literal, cast
+from typing import Literal
 
 import numpy as np
 
@@ -234,4 +234,4 @@ def shuffles(size: int, least: int, after: int, rng: np.random.Generator) -> lis
     rows = rng.permuted(np.tile(np.arange(size), (least // size + 1, 1)), axis=1)
     repeats = rows[:, 0] == np.append(after, rows[:-1, -1])
     rows[repeats, :2] = rows[repeats, 1::-1]
-    return cast(list[int], rows.ravel().tolist())
+    return rows.ravel().tolist()

@@ -139,9 +139,7 @@ def test_a_bundle_cannot_make_the_runtime_write_a_file(cli, fault, tmp_path):
     assert "planted" not in json.dumps(replayed.report)
 
 
-def test_compare_judges_nothing_by_a_tolerance_for_zeros_or_across_episodes(
-    cli, fault, monkeypatch
-):
+def test_compare_judges_neither_a_tolerance_for_zeros_nor_other_episodes(cli, fault, monkeypatch):
     def last_line(*args):
         return cli("compare", *args, "--max-slowdown", 1e9, out=False).out.splitlines()[-1]
 

@@ -134,9 +134,11 @@ def tensor_difference(
             beyond = np.isinf(gap) | (gap > tolerance.atol + tolerance.rtol * scale)
     if not beyond.any():
         return None
-    worst = element(wanted, got, places[np.where(beyond, gap, -1).argmax()], expected.shape)
+    worst = element(wanted, got, int(places[np.where(beyond, gap, -1).argmax()]), expected.shape)
     places = places[beyond]
-    elements = tuple(element(wanted, got, at, expected.shape) for at in places[:ELEMENTS_SHOWN])
+    elements = tuple(
+        element(wanted, got, int(at), expected.shape) for at in places[:ELEMENTS_SHOWN]
+    )
     first = elements[0]
     summary = f"at {list(first.index)} expected {first.expected}, got {first.actual}"
     atol, rtol = (float(most) if most < np.inf else None for most in (gap.max(), relative.max()))
@@ -201,9 +203,7 @@ def gaps(expected: Array, actual: Array) -> tuple[Array, Array]:
     return gap, np.where(np.isfinite(wanted), np.abs(wanted), 0.0)
 
 
-def element(
-    expected: Array, actual: Array, place: int | np.int64, shape: tuple[int, ...]
-) -> Element:
+def element(expected: Array, actual: Array, place: int, shape: tuple[int, ...]) -> Element:
     index = tuple(map(int, np.unravel_index(place, shape)))
     if expected.dtype.hasobject:
         return Element(index, repr(expected[place])[:200], repr(actual[place])[:200], "")

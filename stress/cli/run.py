@@ -71,10 +71,11 @@ def demo(arguments: Sequence[str], dashboard: Viewer) -> int:
 
 
 def allowing_for_devices(model: ModelPlan) -> ModelPlan:
-    """Devices multiply in fewer bits by default, as CUDA does with TF32."""
+    """Devices multiply in fewer bits: CUDA in TF32, and OpenVINO in 7 where a CPU lacks VNNI."""
     if not (model.on_device and model.references):
         return model
-    return replace(model, ref_atol=max(model.ref_atol or 0, DEVICE_ATOL), ref_rtol=DEVICE_RTOL)
+    atol = max(2 * (model.ref_atol or 0), DEVICE_ATOL)
+    return replace(model, ref_atol=atol, ref_rtol=DEVICE_RTOL)
 
 
 def run_parser(command: str, usage: str, description: str) -> Parser:

@@ -25,6 +25,11 @@ RELEASE = tuple(map(int, version("onnxruntime").split(".")[:2]))
 two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs that threads can be pinned to")
 
 
+def pytest_itemcollected(item):
+    if "cache" in item.fixturenames or item.path.name == "test_cluster.py":
+        item.add_marker("extended")
+
+
 def needs_runtime(*release):
     return pytest.mark.skipif(release > RELEASE, reason=f"needs ONNX Runtime {release} or later")
 

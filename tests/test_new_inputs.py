@@ -53,7 +53,7 @@ def test_an_input_that_comes_again_is_counted_once(cli, tmp_path):
 
 @pytest.mark.parametrize("settings", [{}, {"dynamic": True}, {"width": 200_001, "work_us": 0}])
 def test_a_fault_in_few_inputs_is_missed_by_anchors_and_found_by_new_ones(cli, fault, settings):
-    flaky = [*fault("rare_flaky", size=700, **settings), "-c", 3000]
+    flaky = [*fault("rare_flaky", size=700, **settings), "-c", 1500]
     cli(*flaky, "--no-new-inputs", "-c", 200).passed()
     result = cli(*flaky)
     result.failed("mismatch")

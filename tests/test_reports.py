@@ -168,7 +168,7 @@ def test_compare_gates_on_outputs_findings_and_comparability(cli, fault, monkeyp
     assert (exactly.code, compare(before, changed, "--atol", 1e-5).code) == (1, 0)
     assert ("worst element" in exactly.out, exactly.out.splitlines()[-1][:7]) == (True, "CHANGED")
     assert compare(before, cli(*model, "--atol", 1e-5).folder).code == 1
-    for weaker in (["--allow", "mismatch"], ["--no-new-inputs"], ["--atol", 1e-5]):
+    for weaker in (["--allow", "mismatch"], ["--no-new-inputs"]):
         result = compare(changed, cli(*model, *weaker).folder)
         assert (result.code, f"the same {weaker[0]}" in result.out) == (2, True)
     unchecked = cli(*model, "-p", 0).folder

@@ -174,7 +174,6 @@ def cases(b):
     yield "small, 16 models isolated / C loop", lambda: b.against_c(["small"] * 16, "--isolate")
     yield "MNIST, 16 models / C loop", lambda: b.against_c(["mnist"] * 16)
     yield "MNIST, 16 models isolated / C loop", lambda: b.against_c(["mnist"] * 16, "--isolate")
-    yield "ocr_cls, 16 models / C loop", lambda: b.against_c(["ocr_cls"] * 16)
     yield "MNIST, 64 models / C loop", lambda: b.against_c(["mnist"] * 64)
     yield "ocr_cls / C loop", lambda: b.against_c(["ocr_cls"])
     yield "minilm_int8, 2 models / C loop", lambda: b.against_c(["minilm_int8"] * 2)

@@ -82,6 +82,12 @@ def test_a_tolerance_that_accepts_zeros_does_not_pass_the_recheck(cli, fault):
     cli(*full, "-c", 1500, "--atol", 2, "--no-audit").not_judged("accept zeros")
 
 
+def test_a_cache_that_a_reload_empties_is_not_blamed_on_the_hardware(cli, fault):
+    reloading = ["--reload-every", 1000, "-c", 6000, "--no-audit"]
+    finding = cli(*fault("inputs_full", size=50, at=0), *reloading).failed("mismatch")
+    assert finding["cause"] != "transient"
+
+
 def test_each_workers_session_is_rechecked(cli, fault):
     """The first session only chooses samples."""
     own = ["--workers", 2, "--sessions", "own", "--no-audit"]

@@ -99,6 +99,8 @@ class Round:
                     doubt=OR_LATER * self.is_old_entry(call, faults)
                 )
                 call_id.step.baseline = second
+                if self.was_reloaded_after(place) and not self.model.failures.first_mismatch:
+                    self.model.failures.note(found_after_reload=True)
                 return self.report(place, call_id, self.checker.faults(call_id.step, first), first)
         return self.report(
             place, call_id, [fault._replace(expected=first) for fault in faults], second

@@ -238,6 +238,7 @@ class Evidence(Struct, frozen=True):
     calls: int = 0
     on_first_call: int = 0  # mismatches on a session's very first call
     in_throwaway: bool = False  # the first mismatch was among the process's first calls
+    found_after_reload: bool = False  # of the session that gave the wrong answer
     differs_from_fresh: bool = False  # in the recheck after the run
     overwrote: bool = False
     unwritten: bool = False

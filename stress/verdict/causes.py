@@ -211,6 +211,8 @@ def only_among_workers(seen: Evidence) -> Explanation:
             "Look for state shared between threads; --isolate shows whether processes share it.",
         )
     share = f"{counted(seen.mismatches, 'call')} of {seen.calls:,} went wrong"
+    if seen.found_after_reload:
+        return unknown(f"{share}, in a session that was reloaded before it could be tried again.")
     if seen.retry_right is not False and (
         seen.mismatches <= seen.sessions or not (seen.had_company or is_decisive)
     ):

@@ -89,6 +89,17 @@ def test_judging_an_invalid_input_adds_nothing_to_the_models_memory(cli, tmp_pat
     assert default["running_memory_bytes"] - without["running_memory_bytes"] < 48 << 20
 
 
+def test_nor_does_it_hold_up_a_model_on_the_same_thread(cli, fault, tmp_path):
+    """The plain session takes 3 s to load."""
+    slow = fault("later_slow", size=700)
+    flags = ["--schedule", "interleave", "--rate", 100, "-c", 200, "--require", "max<2.5s"]
+    result = cli(
+        slow[0], doubler(tmp_path), *slow[1:], *flags, "--no-audit", "--allow", "threshold"
+    )
+    assert result.model["invalid_inputs"]
+    assert all(each["met"] for each in result.passed().report["requirements"])
+
+
 def test_a_failure_without_value_checks_replays(cli, fault):
     model = fault("overrun", at=40, size=8)
     result = cli(*model, "-c", 100, "-p", 0)

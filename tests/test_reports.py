@@ -19,9 +19,11 @@ from builders import doubler, write_model
 from conftest import ROOT, two_cpus, wait_until_measuring
 from prometheus_client.parser import text_string_to_metric_families
 
+from stress.planning.values import requirement
 from stress.runtime.model_file import read_model
 from stress.schema.plan import ModelPlan
 from stress.storage.formats import report_schema
+from stress.verdict.weaker_checks import is_implied
 
 SCHEMA = json.loads((ROOT / "docs/report.schema.json").read_text())
 STORED = ROOT / "tests/stored"
@@ -137,6 +139,21 @@ def test_a_bundle_cannot_make_the_runtime_write_a_file(cli, fault, tmp_path):
     replayed = cli("replay", file, *fault("flip")[1:], "--model", fault("clean")[0])
     replayed.not_judged("ep.context_file_path", "--session-config")
     assert "planted" not in json.dumps(replayed.report)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_met"),
+    [
+        ("p99<50ms", "p99<0.05s", True),
+        ("p99<50ms", "p99<20ms", True),
+        ("p99<5ms", "p99<6ms", False),
+        ("throughput>5/s", "throughput>9/s", True),
+        ("p99<5ms", "p50<1ms", False),
+    ],
+)
+def test_a_stricter_requirement_is_no_weaker_check(before, after, is_met):
+    ((wanted,),), (required,) = (requirement(text).values() for text in (before, after))
+    assert is_implied(wanted, required) == is_met
 
 
 def test_compare_judges_neither_a_tolerance_for_zeros_nor_other_episodes(cli, fault, monkeypatch):

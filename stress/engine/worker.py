@@ -71,7 +71,7 @@ class ModelWorker:
         self.caller.meter.restart_thread_clocks()
         self.report()
 
-    def advance(self, most: int, until: int) -> int:
+    def advance(self, most: int, until: int, on_thread: "list[ModelWorker]") -> int:
         """Do what is due. Returns the nanoseconds for which there will be nothing to do."""
         paused = self.model.index in self.context.paused and not (
             self.is_extra or self.is_told_to_stop
@@ -86,6 +86,7 @@ class ModelWorker:
             if not responder.gave_up:
                 clock.stop()
                 caller.finish()
+                self.leave_out_triage(on_thread)
             self.report()
             return 0
         if elapsed - self.reported_ns >= self.report_ns:
@@ -98,13 +99,19 @@ class ModelWorker:
             return min(LOOK_UP_NS, int(self.queue.next_due) - clock.elapsed() - EARLY_NS)
         caller.meter.fold_if_full()
         if responder.triage_ns:
-            clock.leave_out(responder.triage_ns)
-            self.duration_ns -= responder.opinions_ns  # or they could prolong the run without limit
-            responder.triage_ns = responder.opinions_ns = 0
+            self.leave_out_triage(on_thread)
         if responder.has_news:
             responder.has_news = False
             self.report()
         return 0
+
+    def leave_out_triage(self, on_thread: "list[ModelWorker]") -> None:
+        """It has held up every worker of this thread."""
+        responder = self.caller.responder
+        for worker in (worker for worker in on_thread if worker.state == "running"):
+            worker.clock.leave_out(responder.triage_ns)
+            worker.duration_ns -= responder.opinions_ns  # or they could prolong a run without limit
+        responder.triage_ns = responder.opinions_ns = 0
 
     def serve(self, queue: TimedQueue | FullQueue, most: int, until: int) -> bool:
         """Serve requests for as long as some are due. Returns whether there was one."""

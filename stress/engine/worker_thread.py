@@ -59,7 +59,7 @@ class WorkerThread:
                 until = min(until, rotation.leave_at_ns)
             if visiting or len(workers) > 1:
                 most = 1
-            if idle_ns := min([worker.advance(most, until) for worker in workers]):
+            if idle_ns := min([worker.advance(most, until, workers) for worker in workers]):
                 self.sleep(idle_ns)
                 turn_end = (
                     now() + turns.turn_ns if turns else NEVER

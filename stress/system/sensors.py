@@ -4,7 +4,6 @@ import os
 import platform
 import re
 import subprocess
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -46,6 +45,7 @@ class Sensors:
         self.clock: float | None = None
         self.next_slow_read, self.next_cpu_read = 1.0, 0.0
         self.cpu_percent: dict[int, float] = {}  # by process id
+        self.helpers: dict[int, psutil.Process] = {}  # the engines' children
         self.other_cpu_percent = 0.0
         self.gpus = Gpus.find() if with_gpus else None
 
@@ -80,7 +80,7 @@ class Sensors:
         if t >= self.next_cpu_read:
             self.next_cpu_read = t + SHORTEST_CPU_READ_S
             with suppress(Exception):
-                self.read_cpus(pids.values())
+                self.read_cpus(list(pids.values()))
         found = {}
         for engine, pid in pids.items():
             with suppress(Exception):
@@ -88,7 +88,7 @@ class Sensors:
                     found[engine] = self.gpus.extend(usage, pid) if self.gpus else usage
         return found
 
-    def read_cpus(self, pids: Iterable[int]) -> None:
+    def read_cpus(self, pids: list[int]) -> None:
         is_first, self.cpu_percent = not self.cpu_percent, {}
         for pid in (os.getpid(), *pids):
             with suppress(Exception):
@@ -97,8 +97,18 @@ class Sensors:
         ours = allowed_cpus()
         # The list leaves out CPUs that are offline, and a container may show only its own.
         busy = sum(each[cpu] for cpu in ours) if max(ours) < len(each) else sum(each)
-        others = round(max(0.0, busy - sum(self.cpu_percent.values())), 1)
-        self.other_cpu_percent = 0.0 if is_first else others
+        others = busy - sum(self.cpu_percent.values()) - self.helpers_cpu_percent(pids)
+        self.other_cpu_percent = 0.0 if is_first else round(max(0.0, others), 1)
+
+    def helpers_cpu_percent(self, pids: list[int]) -> float:
+        """What an engine has started is no other program."""
+        known, self.helpers, percent = self.helpers, {}, 0.0
+        for pid in pids:
+            with suppress(Exception):
+                for child in children_of(self.process(pid))[:MOST_HELPERS]:
+                    self.helpers[child] = known.get(child) or psutil.Process(child)
+                    percent += self.helpers[child].cpu_percent()
+        return percent
 
     def usage_of(self, t: float, pid: int) -> Usage:
         sizes = memory_sizes(pid)

@@ -8,8 +8,8 @@ class Stopwatch:
         self.origin = origin
         self.stopped_at: int | None = None
 
-    def elapsed(self) -> int:
-        return (self.stopped_at or now()) - self.origin
+    def elapsed_at(self, moment: int) -> int:
+        return (self.stopped_at or moment) - self.origin
 
     def stop(self) -> None:
         self.stopped_at = self.stopped_at or now()

@@ -55,13 +55,16 @@ def run_workers(models: list[Model], context: Context) -> None:
     if idle := next((model for model in models if model.state != "started"), None):
         raise InputError(f"{idle.plan.name}: cannot run a model that is {idle.state}.")
     with_baselines = [model for model in models if model.checker]
-    by_model = [[ModelWorker(m, n) for n in range(m.plan.workers)] for m in with_baselines]
+    suspensions = Suspensions()
+    by_model = [
+        [ModelWorker(m, n, suspensions) for n in range(m.plan.workers)] for m in with_baselines
+    ]
     if context.plan.schedule == "interleave":
         by_thread = list(map(list, zip(*by_model, strict=True)))
     else:
         by_thread = [[worker] for workers in by_model for worker in workers]
     start, finish = (Meeting(len(by_thread), context, finished) for finished in (False, True))
-    suspensions, one_at_a_time = Suspensions(), threading.Lock()
+    one_at_a_time = threading.Lock()
     outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
 
     turns = turns_by_cpus(by_thread)
@@ -69,11 +72,11 @@ def run_workers(models: list[Model], context: Context) -> None:
     def work(workers: list[ModelWorker]) -> None:
         try:
             own_turns = turns.get(cpus_of(workers[0])) if has_short_calls(workers) else None
-            thread = WorkerThread(workers, own_turns, suspensions)
+            thread = WorkerThread(workers, own_turns)
             for worker in workers:
                 worker.warm_up()
             thread.run(workers, start.attend())
-            run_s = workers[0].clock.elapsed() / 1e9
+            run_s = workers[0].elapsed() / 1e9
             finished_at = finish.attend()
             if context.run_on:
                 thread.run(

@@ -12,6 +12,7 @@ from stress.engine.pacing import FullQueue, TimedQueue, request_queue
 from stress.engine.stopwatch import Stopwatch
 from stress.schema.facts import Phase
 from stress.schema.messages import Interval, WorkerState
+from stress.system.suspensions import Suspensions
 
 NEVER = sys.maxsize
 LOOK_UP_NS = 20_000_000  # how soon a worker notices a pause or the end
@@ -19,7 +20,7 @@ EARLY_NS = 60_000  # what sleep overshoots by; a request this near is served wit
 
 
 class ModelWorker:
-    def __init__(self, model: Model, number: int) -> None:
+    def __init__(self, model: Model, number: int, suspensions: Suspensions) -> None:
         assert model.checker
         self.model, self.number, self.context = model, number, model.context
         plan = model.context.plan
@@ -33,7 +34,7 @@ class ModelWorker:
         self.queue = self.new_queue()
         self.early_ns = EARLY_NS if model.plan.rate else 0
         self.state: WorkerState = "running"
-        self.clock = Stopwatch(now())
+        self.clock, self.suspensions, self.suspended_ns = Stopwatch(now()), suspensions, 0
         self.reported_ns = self.next_sign_of_life = 0
         self.is_extra = False
 
@@ -67,19 +68,20 @@ class ModelWorker:
 
     def begin(self, start: int) -> None:
         self.clock, self.reported_ns = Stopwatch(start), 0
+        self.suspended_ns = self.suspensions.total_ns
         self.caller.responder.triage_ns = self.caller.responder.opinions_ns = 0
         self.caller.meter.restart_thread_clocks()
         self.report()
 
     def advance(self, most: int, until: int, on_thread: "list[ModelWorker]") -> int:
         """Do what is due. Returns the nanoseconds for which there will be nothing to do."""
+        elapsed = self.elapsed()
         paused = self.model.index in self.context.paused and not (
             self.is_extra or self.is_told_to_stop
         )
         if paused or self.state == "paused":
             return self.rest(paused)
         caller, clock, responder = self.caller, self.clock, self.caller.responder
-        elapsed = clock.elapsed()
         timed_out = elapsed >= self.duration_ns and (caller.number or self.queue)
         if responder.gave_up or caller.number >= self.quota or timed_out or self.is_told_to_stop:
             self.state = "gave up" if responder.gave_up else "done"
@@ -96,7 +98,7 @@ class ModelWorker:
         if self.queue is None:
             caller.call(most, until)
         elif not self.serve(self.queue, most, until) and isinstance(self.queue, TimedQueue):
-            return min(LOOK_UP_NS, int(self.queue.next_due) - clock.elapsed() - EARLY_NS)
+            return min(LOOK_UP_NS, int(self.queue.next_due) - self.elapsed() - EARLY_NS)
         caller.meter.fold_if_full()
         if responder.triage_ns:
             self.leave_out_triage(on_thread)
@@ -116,7 +118,8 @@ class ModelWorker:
     def serve(self, queue: TimedQueue | FullQueue, most: int, until: int) -> bool:
         """Serve requests for as long as some are due. Returns whether there was one."""
         caller, meter, responder = self.caller, self.caller.meter, self.caller.responder
-        origin, early_ns, moment = self.clock.origin, self.early_ns, now()
+        elapsed, origin, early_ns = self.elapsed(), self.clock.origin, self.early_ns
+        moment = origin + elapsed
         for count in range(most):
             if (due := queue.take(moment - origin + early_ns)) is None:
                 return count > 0
@@ -139,15 +142,20 @@ class ModelWorker:
             self.report()
         return LOOK_UP_NS if paused else 0
 
-    def leave_out(self, suspended_ns: int) -> None:
-        if self.state == "running":
-            self.clock.leave_out(suspended_ns)
-            self.caller.meter.leave_out(suspended_ns)
+    def elapsed(self) -> int:
+        """Every reading looks for a suspension, since one can begin between any two lines."""
+        moment = now()
+        if lost_ns := self.suspensions.total(moment) - self.suspended_ns:
+            self.suspended_ns += lost_ns
+            if self.state == "running":
+                self.clock.leave_out(lost_ns)
+                self.caller.meter.leave_out(lost_ns)
+        return self.clock.elapsed_at(moment)
 
     def report(self) -> None:
         # A paced worker may only wake after its time is up.
-        latest = max(self.duration_ns, self.caller.ended - self.clock.origin)
-        elapsed = max(min(self.clock.elapsed(), latest), self.reported_ns)
+        elapsed = min(self.elapsed(), max(self.duration_ns, self.caller.ended - self.clock.origin))
+        elapsed = max(elapsed, self.reported_ns)
         seconds, self.reported_ns = (elapsed - self.reported_ns) / 1e9, elapsed
         interval = Interval(self.model.index, self.number, self.state, seconds, extra=self.is_extra)
         if isinstance(queue := self.queue, TimedQueue):

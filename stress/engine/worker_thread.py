@@ -8,17 +8,14 @@ from stress.engine.turns import Turns
 from stress.engine.worker import NEVER, ModelWorker
 from stress.system.cpus import ALL_CPUS, CpuRotation, move_to, stop_preempting
 from stress.system.limits import CAN_PIN
-from stress.system.suspensions import Suspensions
 
 SHORT_STAY_S, LONG_STAY_S = 0.25, 1.0  # on one CPU, before a visit to the next
 
 
 class WorkerThread:
-    def __init__(
-        self, workers: list[ModelWorker], turns: Turns | None, suspensions: Suspensions
-    ) -> None:
+    def __init__(self, workers: list[ModelWorker], turns: Turns | None) -> None:
         """Call this on the thread itself, which it puts on its CPUs."""
-        self.turns, self.suspensions = turns, suspensions
+        self.turns = turns
         first = workers[0]
         model, plan = first.model, first.context.plan
         cpus = cpus_of(first)
@@ -36,22 +33,18 @@ class WorkerThread:
             )
 
     def run(self, workers: list[ModelWorker], start: int) -> None:
-        rotation, turns, suspensions = self.rotation, self.turns, self.suspensions
+        rotation, turns = self.rotation, self.turns
         for worker in workers:
             worker.begin(start)
         if turns:
             turns.join()
-        suspended_ns, visiting, turn_end = suspensions.total_ns, False, 0 if turns else NEVER
+        visiting, turn_end = False, 0 if turns else NEVER
         while workers := [worker for worker in workers if worker.state in ("running", "paused")]:
             if turns and (asked := now()) >= turn_end:
                 turns.wait_for_next()
                 turn_end = now() + turns.turn_ns
                 workers[0].caller.meter.charge_wait(now() - asked)
             moment, calls = now(), workers[0].caller.number
-            if lost_ns := suspensions.total(moment) - suspended_ns:
-                suspended_ns += lost_ns
-                for worker in workers:
-                    worker.leave_out(lost_ns)
             most, until = CALLS_AT_ONCE, turn_end
             if rotation:
                 visiting = visiting or rotation.move_if_due(moment, calls)

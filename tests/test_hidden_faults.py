@@ -97,7 +97,7 @@ def test_each_workers_session_is_rechecked(cli, fault):
 def test_so_is_a_cache_of_shapes_and_one_in_a_decoder(run, tmp_path):
     shapes = write_planted_model(tmp_path / "shapes.onnx", "shapes_full", size=30)
     decoder = sample_decoder(tmp_path)
-    plant(decoder / "model.onnx", "present.0.key", "long_full", at=64 * 40, size=40)
+    plant(decoder / "model.onnx", "present.0.key", "long_full", at=64 * 40, size=8)
     models = {"path": shapes, "dim": "rows=1..200"}, {"path": decoder, "new_tokens": 12}
     report = run(*models, count=1500, audit=False)
     assert causes(report) == [("mismatch", "session-state")] * 2

@@ -60,6 +60,14 @@ def test_a_fault_in_few_inputs_is_missed_by_anchors_and_found_by_new_ones(cli, f
     assert saved(result, "mismatch")[0]["x"][0, 0] > 0.7
 
 
+def test_a_new_inputs_wrong_baseline_is_corrected_when_it_runs_alone(cli, fault):
+    result = cli(*fault("rare_alternating", size=700), "-c", 3000, "--workers", 2, "--no-audit")
+    finding = result.failed("mismatch", "concurrency")
+    bundle = result.folder / finding["failure"]["bundle"]
+    expected, inputs = (np.load(bundle / f"{name}.npz") for name in ("expected", "inputs"))
+    assert np.array_equal(expected["y"], inputs["x"])
+
+
 def test_either_call_of_a_new_input_may_be_wrong_and_counts_once(cli, faults):
     result = cli(*faults([("flip", {"at": at}) for at in (40, 100, 139, 180, 333, 412)]), "-c", 400)
     assert {(m["mismatches"], m["checked"]) for m in result.report["models"]} == {(1, 400)}

@@ -56,7 +56,8 @@ def gather_evidence(model: Model) -> Evidence:
     )
     # Enough runs that a fault as frequent as it was among the workers would show ten times.
     runs = min(MOST_RUNS, max(2 * USUAL_RUNS, 10 * log.evidence.calls // log.evidence.mismatches))
-    for experiment in (alone_and_fresh, after_each_sample, in_filled_memory, with_one_thread):
+    experiments = alone_and_fresh, against_a_sound_baseline, after_each_sample, in_filled_memory
+    for experiment in (*experiments, with_one_thread):
         with suppress(Exception):  # a session that no longer loads leaves the cause unknown
             experiment(model, failed, runs)
     if settles_early(log.evidence):
@@ -73,6 +74,19 @@ def alone_and_fresh(model: Model, failed: CallId, runs: int) -> None:
         model.failures.note(alone=repeats(retrier.on(session), runs))
         fresh = retrier.on(sessions.fresh(failed.worker, sessions.settings))
         model.failures.note(fresh=repeats(fresh, EARLY_CALLS + USUAL_RUNS))
+
+
+def against_a_sound_baseline(model: Model, failed: CallId, runs: int) -> None:
+    """A new input's first and third calls, made among other workers, can be wrong alike."""
+    log, anchor = model.failures, model.workload.steps[0]
+    seen, session = log.evidence, model.sessions.of(failed.worker)
+    is_always_wrong = all(0 < each.wrong == each.runs for each in (seen.alone, seen.fresh))
+    if not (failed.step.is_new and seen.had_company and is_always_wrong):
+        return
+    if Retrier(model, failed._replace(step=anchor)).on(session)() == RIGHT:
+        correct_sides(model, failed)
+        log.note(retry_right=None)
+        alone_and_fresh(model, failed, runs)
 
 
 def after_each_sample(model: Model, failed: CallId, _: int) -> None:
@@ -149,12 +163,14 @@ def on_each_cpu(model: Model, retry: Callable[[], int]) -> dict[int, tuple[int, 
 
 
 def correct_sides(model: Model, failed: CallId) -> None:
-    """Baselines that were taken from a session's early calls are the wrong side of a mismatch."""
+    """Where the session has settled on what was taken for wrong, the baseline is the wrong side."""
     assert model.checker
     checker, session = model.checker, model.sessions.of(failed.worker)
     for failure, step, actual in model.failures.kept_mismatches:
         with model.statuses[failed.worker].showing(Phase.TRIAGE, failure.inference, step.sample):
             settled = session.part(step.part).run(step.whole_feed())
-        if checker.agree(actual, settled):
+        if checker.agree(actual, settled) and not checker.agree(actual, step.baseline):
             found = differences(checker.checked_part(actual), step.baseline, checker.tolerance)
             model.failures.reverse(failure, actual, step.baseline, found)
+            if step.is_new:  # an anchor's is shared with other mismatches
+                step.baseline, step.bands = actual, {}

@@ -56,8 +56,13 @@ def gather_evidence(model: Model) -> Evidence:
     )
     # Enough runs that a fault as frequent as it was among the workers would show ten times.
     runs = min(MOST_RUNS, max(2 * USUAL_RUNS, 10 * log.evidence.calls // log.evidence.mismatches))
-    experiments = alone_and_fresh, against_a_sound_baseline, after_each_sample, in_filled_memory
-    for experiment in (*experiments, with_one_thread):
+    for experiment in (
+        alone_and_fresh,
+        against_a_sound_baseline,
+        after_each_sample,
+        in_filled_memory,
+        with_one_thread,
+    ):
         with suppress(Exception):  # a session that no longer loads leaves the cause unknown
             experiment(model, failed, runs)
     if settles_early(log.evidence):
@@ -83,8 +88,11 @@ def against_a_sound_baseline(model: Model, failed: CallId, runs: int) -> None:
     is_always_wrong = all(0 < each.wrong == each.runs for each in (seen.alone, seen.fresh))
     if not (failed.step.is_new and seen.had_company and is_always_wrong):
         return
-    if Retrier(model, failed._replace(step=anchor)).on(session)() == RIGHT:
-        correct_sides(model, failed)
+    if Retrier(model, failed._replace(step=anchor)).on(session)() != RIGHT:
+        return
+    doubted = failed.step.baseline
+    correct_sides(model, failed)
+    if failed.step.baseline is not doubted:  # what was seen so far was held to the wrong side
         log.note(retry_right=None)
         alone_and_fresh(model, failed, runs)
 

@@ -169,6 +169,16 @@ def test_maps_agree_only_under_the_same_keys(tmp_path, labels, verdict):
     assert (report.verdict, "keys" in report.reason) == (verdict, verdict == "error")
 
 
+def test_a_key_that_is_a_number_is_not_the_same_key_as_text(tmp_path):
+    text = "(float[1,2] x) => (seq(map({},float)) y) {{ y = ai.onnx.ml.ZipMap<{}>(x) }}"
+    models = (
+        write_model(tmp_path / "a.onnx", text.format("int64", "classlabels_int64s=[1,2]")),
+        write_model(tmp_path / "b.onnx", text.format("string", 'classlabels_strings=["1","2"]')),
+    )
+    report = modelstress.compare(*models, require="error<0.001", out=tmp_path / "run", **QUICK)
+    assert (report.verdict, "keys" in report.reason) == ("error", True)
+
+
 def test_a_long_prompt_does_not_hide_what_a_decoder_writes():
     first = np.random.default_rng(0).normal(size=(1, 100, 9))
     second = np.hstack([first[:, :-3], -first[:, -3:]])

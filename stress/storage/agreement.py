@@ -38,7 +38,10 @@ def measure_agreement(
             if tokens and sides[0].ndim == 3 and sides[0].shape == sides[1].shape:
                 sides = while_the_tokens_agree(*sides, tokens)
                 parted[one.name] += bool(other_tokens(*sides).any())
-            meter.add(*sides, same_form=have_same_form(a[one.name], b[other.name]))
+            # Saved keys are all text, so only the specs can tell 1 from "1".
+            has_other_keys = one.key_dtype and other.key_dtype and one.key_dtype != other.key_dtype
+            same_form = not has_other_keys and have_same_form(a[one.name], b[other.name])
+            meter.add(*sides, same_form=same_form)
     lacking = [spec.name for spec in ours if spec.name not in matched]
     return [replace(m.result(), parted=parted[n]) for n, (_, _, m) in matched.items()], lacking
 
